@@ -1,0 +1,5 @@
+"""Reverse-mode automatic differentiation.
+
+Read in this order: `nodes` (what is recorded), `operation` (how), `backward` (the chain rule).
+`tensor` is the handle that users hold.
+"""

@@ -1,0 +1,213 @@
+"""The chain rule: one pass over the graph, from the newest function node to the oldest.
+
+Each node takes the gradient of its output, applies its operation's rule, and adds the results to
+the gradients of its inputs. Going by order of execution means that a value's gradient is complete,
+however often the value was used, before it is passed on.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Hashable, Iterable, Sequence
+from operator import attrgetter
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+
+from tinygrad_seq.autograd.mode import thread
+from tinygrad_seq.autograd.nodes import FunctionNode, Variable, functions_behind, next_order
+from tinygrad_seq.autograd.operation import Compound
+from tinygrad_seq.autograd.tensor import Tensor, wrap
+
+
+class SparseGradient:
+    """A gradient that is zero but for a part, as that of `x[t]` is.
+
+    The engine collects these and makes them dense together. Otherwise a loop over `x[t]` would
+    fill an array the size of `x` at every step.
+    """
+
+    __slots__ = ()
+
+    def kind(self) -> Hashable:
+        """Gradients of one kind can be combined."""
+        return type(self)
+
+    @staticmethod
+    def combine(parts: Sequence[Any], shape: tuple[int, ...]) -> Any:
+        """The sum of `parts`, as a dense value."""
+        raise NotImplementedError
+
+
+def propagate(
+    seeds: Iterable[tuple[Variable, Any]],
+    targets: Collection[Variable] | None = None,
+    *,
+    release: bool = False,
+    create_graph: bool = False,
+    after: int = -1,
+) -> dict[Variable, Any]:
+    """Carry gradients backward from `seeds`, and return those of `targets`.
+
+    Args:
+        seeds: variables, each with its gradient. Gradients are Tensors if the pass is recorded or
+            traced, and otherwise bare arrays, which is faster.
+        targets: the variables of interest. By default, all that fill a Tensor's `.grad`.
+        release: free what each node saved, once it is done.
+        create_graph: record this pass, so that it can be differentiated in turn.
+        after: leave out the function nodes up to this order.
+    """
+    sums: dict[Variable, Any] = {}
+    sparse: dict[Variable, list[SparseGradient]] = {}
+    on_tensors = False
+    for variable, seed in seeds:
+        sums[variable] = sums[variable] + seed if variable in sums else seed
+        on_tensors = isinstance(seed, Tensor)
+
+    outputs = functions_behind(sums, after)
+    nodes = sorted(outputs, key=attrgetter("order"))
+    wanted = None
+    if targets is not None:
+        nodes, wanted = _between(nodes, outputs, targets)
+    for node in nodes:
+        if node.arrays is None:
+            raise RuntimeError(_released_message(node))
+
+    found: dict[Variable, Any] = {}
+    mode = thread.mode
+    was_recording = mode.recording
+    try:
+        mode.recording = create_graph
+        for node in reversed(nodes):
+            arriving = []
+            for variable in outputs[node]:
+                if variable in sparse:
+                    _make_dense(variable, sparse.pop(variable), sums)
+                grad = sums.pop(variable, None)
+                arriving.append(grad)
+                if variable.owner is not None if targets is None else variable in targets:
+                    found[variable] = grad
+
+            leaving = _apply_rule(node, outputs[node], arriving, on_tensors, wanted)
+            for observer in mode.observers:
+                observer.on_backward(node, outputs[node], arriving, leaving)
+
+            for variable, grad in zip(node.inputs, leaving):
+                if grad is None:
+                    continue
+                if isinstance(grad, SparseGradient):
+                    sparse.setdefault(variable, []).append(grad)
+                else:
+                    sums[variable] = sums[variable] + grad if variable in sums else grad
+            if release:
+                node.arrays = node.out = None
+                if isinstance(node.operation, Compound):
+                    node.operation.release()
+
+        for variable, parts in sparse.items():
+            _make_dense(variable, parts, sums)
+    finally:
+        mode.recording = was_recording
+    return {variable: grad for variable, grad in (found | sums).items() if grad is not None}
+
+
+def _between(
+    nodes: list[FunctionNode],
+    outputs: dict[FunctionNode, list[Variable]],
+    targets: Collection[Variable],
+) -> tuple[list[FunctionNode], set[Variable]]:
+    """The nodes and variables that lie on a path from a target to a seed."""
+    wanted = set(targets)
+    needed = []
+    for node in nodes:
+        if not wanted.isdisjoint(node.inputs):
+            needed.append(node)
+            wanted.update(outputs[node])
+    return needed, wanted
+
+
+def _apply_rule(
+    node: FunctionNode,
+    outputs: list[Variable],
+    arriving: list[Any],
+    on_tensors: bool,
+    wanted: set[Variable] | None,
+) -> list[Any]:
+    """The gradient that `node` sends to each of its inputs, or None."""
+    operation, inputs, out = node.operation, node.arrays, node.out
+    assert inputs is not None
+    if on_tensors:
+        inputs = [
+            kept if kept is variable else wrap(kept, variable)
+            for kept, variable in zip(inputs, node.inputs)
+        ]
+        out = None if out is None else wrap(out, outputs[0])
+
+    if isinstance(operation, Compound):
+        grads = {v.index: grad for v, grad in zip(outputs, arriving) if grad is not None}
+        if not grads:
+            return [None] * len(inputs)
+        if on_tensors:
+            results = _through_expansion(operation, inputs, grads)
+        else:
+            results = operation.backward(grads, *inputs)
+    elif arriving[0] is None:
+        return [None] * len(inputs)
+    else:
+        results = operation.backward(arriving[0], out, *inputs)
+        if type(results) is not tuple:
+            results = (results,)
+
+    leaving = []
+    for variable, grad in zip(node.inputs, results):
+        if not (variable.requires_grad if wanted is None else variable in wanted):
+            grad = None
+        elif type(grad) is FunctionType:
+            grad = grad()
+        if grad is not None and not isinstance(grad, SparseGradient):
+            if grad.shape != variable.shape:
+                grad = unbroadcast(grad, variable.shape)
+            if grad.dtype != variable.dtype:
+                grad = grad.astype(variable.dtype)
+        leaving.append(grad)
+    return leaving
+
+
+def unbroadcast(grad: Any, shape: tuple[int, ...]) -> Any:
+    """Sum `grad` down to `shape`: a value that was repeated gets the gradient of every repeat."""
+    added = grad.ndim - len(shape)
+    stretched = [
+        added + axis for axis, size in enumerate(shape) if size != grad.shape[added + axis]
+    ]
+    return np.sum(grad, axis=(*range(added), *stretched)).reshape(shape)
+
+
+def _make_dense(variable: Variable, parts: list[SparseGradient], sums: dict[Variable, Any]) -> None:
+    by_kind: dict[Hashable, list[SparseGradient]] = {}
+    for part in parts:
+        by_kind.setdefault(part.kind(), []).append(part)
+    for alike in by_kind.values():
+        grad = alike[0].combine(alike, variable.shape)
+        sums[variable] = sums[variable] + grad if variable in sums else grad
+
+
+def _through_expansion(
+    operation: Compound, inputs: list[Tensor], grads: dict[int, Tensor]
+) -> list[Tensor | None]:
+    """Differentiate a compound operation by way of its primitives, so that this is recorded."""
+    start = next_order()
+    outs = operation.expand(*inputs)
+    seeds = [(outs[index].variable(), grad) for index, grad in grads.items()]
+    variables = [tensor.variable() for tensor in inputs]
+    targets = {variable for variable in variables if variable.requires_grad}
+    found = propagate(seeds, targets, create_graph=True, after=start)
+    # `pop`, so that a tensor that was passed twice is counted once.
+    return [found.pop(variable, None) for variable in variables]
+
+
+def _released_message(node: FunctionNode) -> str:
+    return (
+        f"backward already went through this part of the graph ({node.name} at {node.line}) and "
+        "released its saved values. To go through it twice, pass retain_graph=True the first time. "
+        "To carry a state from one batch to the next, cut its history: state = ts.detach(state)."
+    )

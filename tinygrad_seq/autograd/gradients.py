@@ -1,0 +1,157 @@
+"""The ways to ask for gradients: `backward`, `grad` and `jacobian`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tinygrad_seq import ops
+from tinygrad_seq.autograd.backward import propagate
+from tinygrad_seq.autograd.mode import override, thread
+from tinygrad_seq.autograd.nodes import Variable, functions_behind
+from tinygrad_seq.autograd.operation import apply
+from tinygrad_seq.autograd.tensor import Tensor, wrap
+from tinygrad_seq.tree import describe, flatten, leaves_like, tree_map, unflatten
+
+
+def backward(y: Tensor, grad: Any, retain_graph: bool, create_graph: bool) -> None:
+    """Add the gradient of `y` to the `.grad` of every leaf behind it."""
+    _refuse_in_trace("calls backward")
+    if not y.requires_grad:
+        raise RuntimeError(
+            "backward expected a tensor with a recorded graph, but this one depends on nothing that "
+            "needs a gradient. Make an input with requires_grad=True, and compute outside no_grad."
+        )
+    found = propagate(
+        [(y.variable(), _seed(y, grad, create_graph))],
+        release=not (retain_graph or create_graph),
+        create_graph=create_graph,
+    )
+    for variable, gradient in found.items():
+        owner = variable.owner and variable.owner()
+        if owner is None or not owner.requires_grad:
+            continue
+        if owner._grad is not None:
+            with override(recording=create_graph):
+                gradient = owner._grad + gradient
+        # A fresh handle each, so that changing one tensor's `.grad` leaves the others alone.
+        owner._grad = _handle(gradient, owner.dtype)
+
+
+def grad(y: Any, wrt: Any, grad: Any = None, create_graph: bool = False) -> Any:
+    """Return the gradient of `y` with respect to `wrt`. The graph and every `.grad` stay as they are.
+
+    Args:
+        y: a tensor, or nested tensors, whose contributions are summed.
+        wrt: a tensor or nested tensors, leaves or not. The result is nested alike, with zeros
+            for those that `y` does not depend on.
+        grad: the gradient that arrives at `y`, nested alike. Not needed for a scalar.
+        create_graph: record the computation, so that the result can be differentiated again.
+    """
+    _refuse_in_trace("calls ts.grad")
+    ys, y_structure = flatten(y)
+    arriving = [None] * len(ys) if grad is None else leaves_like(y_structure, grad)
+    if isinstance(y, Tensor):
+        arriving = [grad]
+    if arriving is None or not all(isinstance(each, Tensor) for each in ys):
+        raise TypeError(
+            f"grad expected tensors for y, and grad nested alike, but got y={describe(y)} and "
+            f"grad={describe(grad)}"
+        )
+    tensors, structure = flatten(wrt)
+    for tensor in tensors:
+        if not isinstance(tensor, Tensor) or not tensor.requires_grad:
+            raise ValueError(
+                "grad expected tensors that need a gradient for wrt, but got "
+                f"{describe(tensor)}, which does not. Make it with requires_grad=True."
+            )
+    seeds = [(each.variable(), _seed(each, seed, create_graph)) for each, seed in zip(ys, arriving)]
+    versions = _versions(tensors, [variable for variable, _ in seeds])
+    targets = {variable for each in versions for variable in each}
+    found = propagate(seeds, targets, create_graph=create_graph)
+
+    results = []
+    for tensor, variables in zip(tensors, versions):
+        parts = [found[variable] for variable in variables if variable in found]
+        total = sum(parts[1:], parts[0]) if parts else np.zeros(tensor.shape, tensor.dtype)
+        results.append(_handle(total, tensor.dtype))
+    return unflatten(structure, results)
+
+
+def jacobian(
+    fn: Callable[[Tensor], Any], x: Any, batched: bool = False, create_graph: bool | None = None
+) -> Any:
+    """Return the derivative of every element of `fn(x)` with respect to every element of `x`.
+
+    The shape is `out.shape + x.shape`. With `batched=True`, row b of the output must depend on
+    row b of `x` alone, and the shape is (batch, out, in). It takes one backward pass for each
+    output element (of one row, if batched).
+
+    The result can be differentiated again if `create_graph` is true. By default it is when `x`
+    needs a gradient, so that Jacobians nest.
+    """
+    x = ops.as_floating(x)
+    if create_graph is None:
+        create_graph = x.requires_grad and thread.mode.recording
+    with override(recording=True):
+        # A node of its own, in case `fn` also closes over `x`.
+        x = apply(ops.IDENTITY, [x]) if x.requires_grad else x.detach().requires_grad_()
+        outs = fn(x)
+
+    def of(out: Any) -> Tensor:
+        out = ops.as_tensor(out)
+        if batched and (0 in (out.ndim, x.ndim) or len(out) != len(x)):
+            raise ValueError(
+                f"jacobian(batched=True) expected one batch axis first in x and fn(x), but got "
+                f"shapes {x.shape} and {out.shape}. Drop batched=True, or keep the batch axis."
+            )
+        own = out.shape[1:] if batched else out.shape
+        rows = []
+        for index in np.ndindex(own):
+            seed = np.zeros(out.shape, out.dtype)
+            seed[(..., *index)] = 1
+            rows.append(grad(out, x, seed, create_graph))
+        shape = out.shape + x.shape[batched:]
+        return ops.stack(rows, int(batched)).reshape(shape) if rows else ops.zeros(shape, x.dtype)
+
+    return tree_map(of, outs)
+
+
+def _seed(y: Tensor, grad: Any, create_graph: bool) -> Any:
+    if grad is None:
+        if y.size != 1:
+            raise ValueError(
+                f"a gradient starts from a scalar, but this tensor has shape {y.shape}. Reduce it "
+                "with .sum() or .mean(), or pass grad= with that shape."
+            )
+        ones = np.ones(y.shape, y.dtype) if y.shape else y.dtype.type(1)
+        return wrap(ones) if create_graph else ones
+    seed = ops.as_tensor(grad, y.dtype)
+    if seed.shape != y.shape:
+        raise ValueError(
+            f"expected grad= with the output's shape {y.shape}, but got {seed.shape}; reshape it"
+        )
+    return seed if create_graph else seed.array
+
+
+def _versions(tensors: list[Tensor], roots: list[Variable]) -> list[list[Variable]]:
+    """The variable nodes of each tensor. A leaf gets a new one whenever it is assigned to."""
+    versions = {id(tensor): {tensor.variable(): None} for tensor in tensors}
+    for node in functions_behind(roots):
+        for variable in node.inputs:
+            if variable.owner is not None and id(variable.owner()) in versions:
+                versions[id(variable.owner())][variable] = None
+    return [list(versions[id(tensor)]) for tensor in tensors]
+
+
+def _handle(gradient: Any, dtype: np.dtype) -> Tensor:
+    if gradient.dtype != dtype:
+        gradient = gradient.astype(dtype)
+    return wrap(gradient.array, gradient.node) if isinstance(gradient, Tensor) else wrap(gradient)
+
+
+def _refuse_in_trace(action: str) -> None:
+    if thread.mode.trace is not None:
+        thread.mode.trace.refuse(action, "write the derivative with ts operations")

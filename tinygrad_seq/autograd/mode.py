@@ -1,0 +1,79 @@
+"""What the engine is doing on this thread."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from tinygrad_seq.autograd.nodes import FunctionNode, Variable
+    from tinygrad_seq.autograd.operation import Operation
+    from tinygrad_seq.autograd.place import Scope, Source
+    from tinygrad_seq.autograd.tensor import Tensor
+
+
+class Observer:
+    """Watches the engine work. While one is installed, scans run step by step."""
+
+    def on_forward(self, operation: Operation, inputs: Sequence[Tensor], out: Tensor) -> None:
+        """An operation ran, whether or not it was recorded."""
+
+    def on_named(self, tensor: Tensor, name: str) -> None:
+        """A tensor was given a name."""
+
+    def on_backward(
+        self,
+        node: FunctionNode,
+        outputs: Sequence[Variable],
+        arriving: Sequence[Any],
+        leaving: Sequence[Any],
+    ) -> None:
+        """A rule turned a gradient for each of `outputs` into one for each input, or None."""
+
+
+class Mode:
+    __slots__ = ("default_float", "observers", "recording", "scope", "source", "trace")
+
+    def __init__(self) -> None:
+        self.recording = True
+        self.default_float = np.dtype(np.float32)  # of a floating result with no floating input
+        self.scope: Scope | None = None
+        self.source: Source | None = None  # set while a graph is replayed, to its original lines
+        self.observers: tuple[Observer, ...] = ()
+        self.trace: Any = None  # takes over the operations that have a placeholder among the inputs
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.mode = Mode()
+
+
+thread = _Thread()
+
+
+@contextmanager
+def override(**fields: Any) -> Iterator[None]:
+    """Set fields of this thread's mode for the length of a block."""
+    mode = thread.mode
+    before = {name: getattr(mode, name) for name in fields}
+    try:
+        for name, value in fields.items():
+            setattr(mode, name, value)
+        yield
+    finally:
+        for name, value in before.items():
+            setattr(mode, name, value)
+
+
+def no_grad(fn: Callable[..., Any] | None = None) -> Any:
+    """Record no graph on this thread. A context manager and a decorator."""
+    return override(recording=False) if fn is None else override(recording=False)(fn)
+
+
+def is_grad_enabled() -> bool:
+    """Whether operations on this thread are recorded."""
+    return thread.mode.recording

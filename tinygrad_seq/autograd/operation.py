@@ -1,0 +1,181 @@
+"""Operations, and how applying one records it in the graph."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from enum import Flag, auto
+from typing import Any
+
+import numpy as np
+
+from tinygrad_seq.autograd.mode import Mode, thread
+from tinygrad_seq.autograd.nodes import SMALL, FunctionNode, Variable
+from tinygrad_seq.autograd.place import caller
+from tinygrad_seq.autograd.placeholder import Placeholder
+from tinygrad_seq.autograd.tensor import Tensor, WeakTensor, wrap
+
+Shape = tuple[int, ...]
+
+
+class Keeps(Flag):
+    """Which arrays a derivative rule reads. The graph lets go of the others."""
+
+    NOTHING = 0
+    INPUTS = auto()
+    OUTPUT = auto()
+    OTHER_INPUT = auto()  # of two inputs, each one's gradient reads only the other
+
+
+class Operation:
+    """A forward computation in NumPy, and its one derivative rule.
+
+    `forward(*arrays)` returns an array. `backward(grad, out, *inputs)` returns the gradient of
+    each input, given `grad`, the gradient of the output. The same rule serves three purposes,
+    because it uses only operators and NumPy spellings. On bare arrays it is the ordinary backward
+    pass. On Tensors it is itself recorded, which gives higher derivatives. On placeholders it is
+    traced, which gives the compiler a backward graph.
+
+    A rule may wrap a gradient in a lambda, which the engine calls only if that input needs it.
+    It need not undo broadcasting or casts: the engine does.
+
+    Operations are immutable, and equal when they compute the same thing.
+    """
+
+    __slots__ = ()
+
+    name: str
+    keeps = Keeps.NOTHING
+    elementwise = False
+    differentiable = True
+
+    forward: Any
+    backward: Any
+
+    def __call__(self, *values: Any) -> Any:
+        """Run on Tensors or on bare arrays, whichever came. For use inside rules."""
+        for value in values:
+            if isinstance(value, Tensor):
+                return apply(self, [v if isinstance(v, Tensor) else wrap(v) for v in values])
+        return self.forward(*values)
+
+    def infer(self, *inputs: Any) -> tuple[Shape, np.dtype]:
+        """The shape and dtype of the result, from those of the inputs."""
+        stand_ins = [np.broadcast_to(np.zeros((), each.dtype), each.shape) for each in inputs]
+        with np.errstate(all="ignore"):
+            out = self.forward(*stand_ins)
+        return out.shape, out.dtype
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class Compound(Operation):
+    """An operation with several results that stands for a whole graph, such as a compiled scan.
+
+    `forward(*arrays)` returns a list of arrays. `backward(grads, *inputs)` takes bare arrays, with
+    None for a result that has no gradient. Whatever needs to see inside (higher derivatives,
+    pictures) calls `expand`.
+    """
+
+    keeps = Keeps.INPUTS
+
+    def expand(self, *inputs: Tensor) -> list[Tensor]:
+        """Compute the same results from primitives, recording each of them."""
+        raise NotImplementedError
+
+    def carries_gradient(self, index: int) -> bool:
+        """Whether result number `index` depends on an input that needs a gradient."""
+        raise NotImplementedError
+
+    def release(self) -> None:
+        """Let go of what `forward` saved for `backward`."""
+
+
+def apply(operation: Operation, inputs: Sequence[Tensor]) -> Tensor:
+    """Compute an operation's result and, if a gradient may be wanted, record it in the graph."""
+    mode = thread.mode
+    arrays = []
+    needs_gradient = False
+    for tensor in inputs:
+        arrays.append(tensor.array)
+        if tensor.node is not None and tensor.node.requires_grad:
+            needs_gradient = mode.recording
+
+    try:
+        out = None if mode.trace is None else mode.trace.intercept(operation, inputs, mode)
+        if out is None:
+            out = operation.forward(*arrays)
+        elif not out.trace.recorded:
+            needs_gradient = False
+    except (ValueError, TypeError, AttributeError):
+        _explain_failure(operation, arrays)
+        raise
+
+    if needs_gradient and operation.differentiable and out.dtype.kind == "f":
+        result = wrap(out, Variable(out, _record(operation, inputs, arrays, out, mode), True))
+    else:
+        result = wrap(out)
+        if type(inputs[0]) is WeakTensor and all(type(each) is WeakTensor for each in inputs):
+            result.__class__ = WeakTensor
+    for observer in mode.observers:
+        observer.on_forward(operation, inputs, result)
+    return result
+
+
+def apply_compound(operation: Compound, inputs: Sequence[Tensor]) -> list[Tensor]:
+    """Like `apply`, for an operation with several results."""
+    arrays = [tensor.array for tensor in inputs]
+    outs = operation.forward(*arrays)
+    results = []
+    node = None
+    for index, out in enumerate(outs):
+        if operation.carries_gradient(index):
+            node = node or _record(operation, inputs, arrays, None, thread.mode)
+            results.append(wrap(out, Variable(out, node, True, index)))
+        else:
+            results.append(wrap(out))
+    return results
+
+
+def _record(
+    operation: Operation, inputs: Sequence[Tensor], arrays: list[Any], out: Any, mode: Mode
+) -> FunctionNode:
+    variables = []
+    for tensor in inputs:
+        variables.append(tensor.node or tensor.variable())
+    # A small elementwise operation has nothing to gain from letting go.
+    if not (operation.elementwise and out.size <= SMALL):
+        reads_inputs, reads_output, reads_other = _READS[operation.keeps]
+        if not reads_output:
+            out = None
+        if not reads_inputs:
+            for index, variable in enumerate(variables):
+                needed = reads_other and variables[1 - index].requires_grad
+                # Leaves and constants are kept so that pictures can recompute the rest.
+                if not needed and variable.creator is not None:
+                    arrays[index] = variable
+    return FunctionNode(operation, variables, arrays, out, mode.source or caller(3), mode.scope)
+
+
+# Arithmetic on flags is slow, so it is done once.
+_READS = {
+    keeps: (Keeps.INPUTS in keeps, Keeps.OUTPUT in keeps, Keeps.OTHER_INPUT in keeps)
+    for keeps in map(Keeps, range(8))
+}
+
+
+def _explain_failure(operation: Operation, arrays: list[Any]) -> None:
+    """Raise a clearer error than NumPy's, if the cause is a common one."""
+    for array in arrays:
+        if isinstance(array, Placeholder) and (array.trace is None or array.trace.finished):
+            array.__array__()
+    if operation.elementwise:
+        shapes = [array.shape for array in arrays]
+        try:
+            np.broadcast_shapes(*shapes)
+        except ValueError:
+            raise ValueError(
+                f"{operation.name} expected shapes that broadcast together, but got "
+                f"{' and '.join(map(str, shapes))}. Counting from the last axis, sizes must be "
+                "equal or 1: check the sizes, or add an axis with x[..., None]."
+            ) from None

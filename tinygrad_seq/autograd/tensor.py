@@ -1,0 +1,334 @@
+"""The Tensor: an immutable array, and a link into the graph that computed it."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator
+from typing import Any, NoReturn, Self
+
+import numpy as np
+
+from tinygrad_seq import ops
+from tinygrad_seq.autograd.methods import ArrayMethods
+from tinygrad_seq.autograd.mode import thread
+from tinygrad_seq.autograd.nodes import Variable
+from tinygrad_seq.autograd.placeholder import Placeholder
+
+
+class Tensor(ArrayMethods):
+    """An array that remembers how it was computed. Make one with `ts.tensor`.
+
+    Nothing writes to a tensor's array, so graphs and views share arrays freely. Updating a
+    parameter gives it a new array.
+    """
+
+    __slots__ = ("__weakref__", "_grad", "array", "node")
+
+    array: Any  # an ndarray, a NumPy scalar, or a Placeholder while a step is traced
+    node: Variable | None
+    _grad: Tensor | None
+
+    def __init__(
+        self, data: Any, dtype: Any = None, requires_grad: bool = False, name: str | None = None
+    ) -> None:
+        array = ops.to_array(data, dtype)
+        if requires_grad and dtype is None and array.dtype.kind != "f":
+            array = array.astype(np.float64)
+        self.array, self.node, self._grad = array, None, None
+        if requires_grad:
+            self.requires_grad = True
+        if name is not None:
+            self.named(name)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.array.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.array.dtype
+
+    @property
+    def ndim(self) -> int:
+        return self.array.ndim
+
+    @property
+    def size(self) -> int:
+        return self.array.size
+
+    # The graph
+
+    def variable(self) -> Variable:
+        """This tensor's node in the graph."""
+        if self.node is None:
+            self.node = Variable(self.array, None, False)
+        return self.node
+
+    @property
+    def is_leaf(self) -> bool:
+        """Whether no recorded operation made this tensor."""
+        return self.node is None or self.node.creator is None
+
+    @property
+    def requires_grad(self) -> bool:
+        """Whether gradients flow to this tensor, or through it."""
+        return self.node is not None and self.node.requires_grad
+
+    @requires_grad.setter
+    def requires_grad(self, wanted: bool) -> None:
+        if wanted == self.requires_grad:
+            return
+        self._require_leaf("change requires_grad of", "use .detach() to get a leaf")
+        if wanted and self.dtype.kind != "f":
+            raise TypeError(
+                f"only floating tensors have gradients, but this one is {self.dtype}; "
+                "use .astype(float) first"
+            )
+        self._renew(self.array, bool(wanted))
+
+    def requires_grad_(self, wanted: bool = True) -> Self:
+        """Set `requires_grad`, and return this tensor."""
+        self.requires_grad = wanted
+        return self
+
+    @property
+    def name(self) -> str | None:
+        """The label that pictures, reports and `ts.record` use."""
+        return None if self.node is None else self.node.name
+
+    @name.setter
+    def name(self, name: str | None) -> None:
+        self.variable().name = name
+
+    def named(self, name: str) -> Self:
+        """Give this tensor a name, and return it."""
+        if not isinstance(name, str):
+            raise TypeError(f"a name must be a string, but got {name!r}")
+        if isinstance(self.array, Placeholder):
+            self.array.name = name  # type: ignore[attr-defined]
+            return self
+        self.variable().name = name
+        for observer in thread.mode.observers:
+            observer.on_named(self, name)
+        return self
+
+    @property
+    def grad(self) -> Tensor | None:
+        """The gradient that `backward` has accumulated. Set it to None to clear it."""
+        return self._grad
+
+    @grad.setter
+    def grad(self, value: Any) -> None:
+        if value is not None:
+            value = ops.as_tensor(value, self.dtype)
+            self._require_shape(value.shape, ".grad")
+        self._grad = value
+
+    def backward(
+        self, grad: Any = None, retain_graph: bool = False, create_graph: bool = False
+    ) -> None:
+        """Add the gradient of this tensor to the `.grad` of every leaf behind it.
+
+        Args:
+            grad: the gradient that arrives here. Not needed for a scalar.
+            retain_graph: keep the saved values, for another backward pass.
+            create_graph: record this pass too, so that `.grad` can be differentiated.
+        """
+        from tinygrad_seq.autograd.gradients import backward
+
+        backward(self, grad, retain_graph, create_graph)
+
+    def retain_grad(self) -> Self:
+        """Have `backward` fill this tensor's `.grad` even though it is not a leaf."""
+        if isinstance(self.array, Placeholder):
+            self.array.refuse("calls retain_grad", "name the value and use ts.record")
+        if not self.requires_grad:
+            raise RuntimeError(
+                "retain_grad expected a tensor that needs a gradient; "
+                "make one of its inputs with requires_grad=True"
+            )
+        if not self.is_leaf:
+            self.variable().owner = weakref.ref(self)
+        return self
+
+    # Updating a leaf
+
+    def assign(self, value: Any) -> Self:
+        """Give a leaf new values, in its own dtype. Graphs already recorded keep the old ones."""
+        self._require_leaf("assign to", "compute a new tensor instead")
+        array = ops.as_tensor(value, self.dtype).array
+        if array.shape == ():
+            array = np.broadcast_to(array, self.shape) if self.shape else array
+        self._require_shape(array.shape, "assign")
+        self._renew(array, self.requires_grad)
+        return self
+
+    @property
+    def data(self) -> Tensor:
+        """The same values outside the graph. `p.data -= step` updates a leaf."""
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Any) -> None:
+        self.assign(value)
+
+    def _renew(self, array: Any, requires_grad: bool) -> None:
+        """Become a new variable node. Older graphs keep the old one, which still feeds `.grad`."""
+        name = self.name
+        self.array = array
+        self.node = Variable(array, None, requires_grad)
+        self.node.name = name
+        self.node.owner = weakref.ref(self)
+
+    def _augmented(self, result: Tensor, operand: Any) -> Tensor:
+        """`+=` and its kin update a trainable leaf under no_grad, and otherwise only rebind."""
+        node = self.node
+        if node is None or node.creator is not None or not node.requires_grad:
+            return result
+        if node.owner is None or node.owner() is not self:
+            return result
+        if not thread.mode.recording:
+            return self.assign(result)
+        if self._grad is not None and not getattr(operand, "requires_grad", False):
+            raise RuntimeError(
+                "this looks like a parameter update while gradients are recorded, which would "
+                "leave the parameter as it was. Put it under `with ts.no_grad():`, or write "
+                "`p.data -= ...`. For a new tensor, write `h = h + x`."
+            )
+        return result
+
+    def __iadd__(self, other: Any) -> Tensor:
+        return self._augmented(self + other, other)
+
+    def __isub__(self, other: Any) -> Tensor:
+        return self._augmented(self - other, other)
+
+    def __imul__(self, other: Any) -> Tensor:
+        return self._augmented(self * other, other)
+
+    def __itruediv__(self, other: Any) -> Tensor:
+        return self._augmented(self / other, other)
+
+    def __setitem__(self, key: Any, value: Any) -> NoReturn:
+        raise TypeError(
+            "tensors cannot be changed in place. Build a new one with ts.where, ts.stack or "
+            "ts.concatenate, or give a leaf new values with .assign(array)."
+        )
+
+    def _require_leaf(self, action: str, remedy: str) -> None:
+        if thread.mode.trace is not None:
+            thread.mode.trace.refuse("updates a tensor in place", "carry the value in the state")
+        if not self.is_leaf:
+            raise RuntimeError(f"cannot {action} the result of an operation; {remedy}")
+
+    def _require_shape(self, shape: tuple[int, ...], what: str) -> None:
+        if shape != self.shape:
+            raise ValueError(f"{what} expected shape {self.shape}, but got {shape}; reshape it")
+
+    # Leaving the graph
+
+    def numpy(self) -> np.ndarray:
+        """The values, as a read-only array outside the graph."""
+        return read_only(self.array)
+
+    def item(self) -> Any:
+        """The one value, as a Python number outside the graph."""
+        if self.size != 1:
+            raise ValueError(
+                f"expected a tensor with one element, but its shape is {self.shape}; "
+                "reduce it first, or use .numpy()"
+            )
+        return np.asarray(self.array).item()
+
+    def tolist(self) -> Any:
+        """The values, as nested lists outside the graph."""
+        return self.numpy().tolist()
+
+    def _refuse_to_lose_gradient(self) -> None:
+        if self.requires_grad and thread.mode.recording:
+            raise TypeError(
+                "this would take a tensor out of the graph and lose its gradient. Use ts "
+                "operations (ts.exp, ts.stack, ...) to keep it, or .item() or .numpy() to leave "
+                "on purpose."
+            )
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        self._refuse_to_lose_gradient()
+        return np.array(self.numpy(), dtype, copy=copy)
+
+    def __float__(self) -> float:
+        self._refuse_to_lose_gradient()
+        return float(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __index__(self) -> int:
+        if self.dtype.kind not in "iu" or self.shape:
+            raise TypeError(f"only an integer scalar is an index, not {self.dtype} {self.shape}")
+        return self.item()
+
+    def __bool__(self) -> bool:
+        return bool(self.numpy())
+
+    def __format__(self, spec: str) -> str:
+        if not spec or isinstance(self.array, Placeholder):
+            return str(self)
+        return format(self.item(), spec)
+
+    def __repr__(self) -> str:
+        if isinstance(self.array, Placeholder):
+            return f"<traced tensor {self.dtype}{list(self.shape)}; compile=False shows values>"
+        kind = type(self).__name__ if type(self) not in (Tensor, WeakTensor) else "tensor"
+        parts = [np.array2string(self.numpy(), separator=", ", prefix=f"{kind}(")]
+        if self.dtype not in (np.float64, np.int64, np.bool_):
+            parts.append(f"dtype={self.dtype}")
+        if self.size == 0 or self.size > np.get_printoptions()["threshold"]:
+            parts.append(f"shape={self.shape}")
+        if self.requires_grad:
+            parts.append("requires_grad=True")
+        if self.name is not None:
+            parts.append(f"name={self.name!r}")
+        return f"{kind}({', '.join(parts)})"
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a scalar tensor has no length; use .item() for its value")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (self[index] for index in range(len(self)))
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        """A copy or a pickle is a leaf: the graph stays behind."""
+        return self.numpy(), self.requires_grad and self.is_leaf, self.name, self._grad
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        array, requires_grad, name, grad = state
+        Tensor.__init__(self, array, None, requires_grad, name)
+        self._grad = grad
+
+
+class WeakTensor(Tensor):
+    """A NumPy array that `scan` hands to a step. As an array would, it takes on a Tensor's dtype."""
+
+    __slots__ = ()
+
+
+def wrap(array: Any, node: Variable | None = None) -> Tensor:
+    """A Tensor around an array that nothing else will write to. It is neither copied nor checked."""
+    tensor = _new(Tensor)
+    tensor.array = array
+    tensor.node = node
+    tensor._grad = None
+    return tensor
+
+
+_new = object.__new__
+
+
+def read_only(array: Any) -> np.ndarray:
+    """A view of `array` that refuses writes."""
+    view = np.asarray(array).view()
+    view.flags.writeable = False
+    return view

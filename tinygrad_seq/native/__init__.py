@@ -1,0 +1,1 @@
+"""Machine-level tools: memory, threads, LLVM, vector maths and the tiled matrix product."""

@@ -1,0 +1,98 @@
+"""The operations: primitives, each with one derivative rule, and functions composed of them."""
+
+from tinygrad_seq.ops.activations import (
+    gelu,
+    layer_norm,
+    leaky_relu,
+    log_softmax,
+    logaddexp,
+    logsigmoid,
+    relu,
+    sigmoid,
+    silu,
+    softmax,
+    softplus,
+    tanh,
+)
+from tinygrad_seq.ops.arithmetic import (
+    abs,
+    add,
+    divide,
+    floor,
+    floor_divide,
+    multiply,
+    negative,
+    power,
+    remainder,
+    sign,
+    square,
+    subtract,
+)
+from tinygrad_seq.ops.convert import (
+    as_arguments,
+    as_floating,
+    as_tensor,
+    astype,
+    is_numeric,
+    to_array,
+)
+from tinygrad_seq.ops.creation import (
+    arange,
+    eye,
+    full,
+    full_like,
+    ones,
+    ones_like,
+    tensor,
+    zeros,
+    zeros_like,
+)
+from tinygrad_seq.ops.einsum import einsum
+from tinygrad_seq.ops.elementary import cos, erfc, exp, expm1, log, log1p, sin, sqrt
+from tinygrad_seq.ops.gathering import embedding, one_hot, sequence_mask, take_along_axis
+from tinygrad_seq.ops.gradient_flow import IDENTITY, clip_gradient, detach, hold
+from tinygrad_seq.ops.indexing import index
+from tinygrad_seq.ops.losses import binary_cross_entropy_with_logits, cross_entropy, mse_loss
+from tinygrad_seq.ops.numpy_protocol import call_function, call_ufunc
+from tinygrad_seq.ops.products import dot, matmul, outer
+from tinygrad_seq.ops.reductions import (
+    all,
+    any,
+    argmax,
+    argmin,
+    cumsum,
+    logsumexp,
+    max,
+    mean,
+    min,
+    std,
+    sum,
+    var,
+)
+from tinygrad_seq.ops.selection import (
+    as_condition,
+    bitwise_and,
+    bitwise_or,
+    bitwise_xor,
+    clip,
+    equal,
+    greater,
+    greater_equal,
+    invert,
+    less,
+    less_equal,
+    maximum,
+    minimum,
+    not_equal,
+    where,
+)
+from tinygrad_seq.ops.shape import (
+    broadcast_to,
+    expand_dims,
+    moveaxis,
+    reshape,
+    squeeze,
+    swapaxes,
+    transpose,
+)
+from tinygrad_seq.ops.slicing import concatenate, flip, pad, roll, split, stack

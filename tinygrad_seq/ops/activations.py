@@ -1,0 +1,172 @@
+"""Activation functions and normalisation."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from tinygrad_seq.autograd.operation import Keeps, apply
+from tinygrad_seq.autograd.tensor import Tensor
+from tinygrad_seq.ops.convert import Elementwise, as_floating, promote
+from tinygrad_seq.ops.elementary import erfc, exp, log, sqrt
+from tinygrad_seq.ops.reductions import below_peak
+from tinygrad_seq.ops.selection import as_condition, where
+
+
+class Tanh(Elementwise):
+    name = "tanh"
+    keeps = Keeps.OUTPUT
+
+    def forward(self, x: Any) -> Any:
+        return np.tanh(x)
+
+    def backward(self, grad: Any, out: Any, x: Any) -> Any:
+        return grad * (1 - out * out)
+
+
+class Sigmoid(Elementwise):
+    name = "sigmoid"
+    keeps = Keeps.OUTPUT
+
+    @np.errstate(over="ignore")  # 1 / ∞ is the right answer
+    def forward(self, x: Any) -> Any:
+        return 1 / (1 + np.exp(-x))
+
+    def backward(self, grad: Any, out: Any, x: Any) -> Any:
+        return grad * (out * (1 - out))
+
+
+class Relu(Elementwise):
+    name = "relu"
+    keeps = Keeps.OUTPUT
+
+    def forward(self, x: Any) -> Any:
+        return np.maximum(x, 0)
+
+    def backward(self, grad: Any, out: Any, x: Any) -> Any:
+        return np.where(out <= 0, 0, grad)
+
+
+class LogAddExp(Elementwise):
+    name = "logaddexp"
+    keeps = Keeps.INPUTS
+
+    def forward(self, a: Any, b: Any) -> Any:
+        return np.logaddexp(a, b)
+
+    def backward(self, grad: Any, out: Any, a: Any, b: Any) -> Any:
+        # Two equal infinities share the gradient, as any other equal pair does.
+        tied = (a == b) & (abs(a) == np.inf)
+        lead = np.where(tied, 0, a) - np.where(tied, 0, b)
+        return lambda: grad * SIGMOID(lead), lambda: grad * SIGMOID(-lead)
+
+
+class Softplus(Elementwise):
+    name = "softplus"
+    keeps = Keeps.INPUTS
+
+    def forward(self, x: Any) -> Any:
+        return np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x)))
+
+    def backward(self, grad: Any, out: Any, x: Any) -> Any:
+        return grad * SIGMOID(x)
+
+
+TANH, SIGMOID, RELU, LOGADDEXP, SOFTPLUS = Tanh(), Sigmoid(), Relu(), LogAddExp(), Softplus()
+
+
+def tanh(x: Any) -> Tensor:
+    """The hyperbolic tangent."""
+    return apply(TANH, (as_floating(x),))
+
+
+def sigmoid(x: Any) -> Tensor:
+    """`1 / (1 + exp(-x))`."""
+    return apply(SIGMOID, (as_floating(x),))
+
+
+def relu(x: Any) -> Tensor:
+    """`max(x, 0)`. Its gradient at 0 is 0."""
+    return apply(RELU, (as_floating(x),))
+
+
+def leaky_relu(x: Any, negative_slope: float = 0.01) -> Tensor:
+    """`x` where it is positive, and `negative_slope * x` elsewhere."""
+    x = as_floating(x)
+    return where(x > 0, x, negative_slope * x)
+
+
+def logaddexp(a: Any, b: Any) -> Tensor:
+    """`log(exp(a) + exp(b))`, without overflow."""
+    return apply(LOGADDEXP, promote(a, b, True))
+
+
+def softplus(x: Any) -> Tensor:
+    """`log(1 + exp(x))`, without overflow."""
+    return apply(SOFTPLUS, (as_floating(x),))
+
+
+def logsigmoid(x: Any) -> Tensor:
+    """`log(sigmoid(x))`, without underflow."""
+    return -softplus(-as_floating(x))
+
+
+def silu(x: Any) -> Tensor:
+    """`x * sigmoid(x)`."""
+    x = as_floating(x)
+    return x * sigmoid(x)
+
+
+def gelu(x: Any, approximate: str = "none") -> Tensor:
+    """`x` times the normal distribution function of `x`; or with "tanh", the usual approximation."""
+    x = as_floating(x)
+    if approximate == "none":
+        return 0.5 * x * erfc(x * -math.sqrt(0.5))
+    if approximate == "tanh":
+        return x * sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3))
+    raise ValueError(f'gelu expected approximate="none" or "tanh", but got {approximate!r}')
+
+
+def softmax(x: Any, axis: Any = -1, mask: Any = None) -> Tensor:
+    """Weights along `axis` that are proportional to `exp(x)` and sum to 1.
+
+    Where `mask` is false, or `x` is −∞, the weight is 0. A fully masked row is all zeros.
+    """
+    weights = exp(below_peak(_masked(x, mask), axis)[0])
+    return weights * (1 / _total(weights, axis))
+
+
+def log_softmax(x: Any, axis: Any = -1, mask: Any = None) -> Tensor:
+    """The logarithm of `softmax`, without underflow."""
+    shifted, _ = below_peak(_masked(x, mask), axis)
+    return shifted - log(_total(exp(shifted), axis))
+
+
+def _masked(x: Any, mask: Any) -> Tensor:
+    x = as_floating(x)
+    if mask is None:
+        return x
+    mask = as_condition(mask)
+    if mask.ndim > x.ndim or any(m not in (1, n) for m, n in zip(mask.shape[::-1], x.shape[::-1])):
+        raise ValueError(
+            f"softmax expected a mask that broadcasts to {x.shape}, but got {mask.shape}; "
+            "transpose it or add axes so that it lines up"
+        )
+    return where(mask, x, -np.inf)
+
+
+def _total(weights: Tensor, axis: Any) -> Tensor:
+    total = weights.sum(axis, keepdims=True)
+    return where(total == 0, 1, total)
+
+
+def layer_norm(x: Any, eps: float = 1e-5, *, weight: Any = None, bias: Any = None) -> Tensor:
+    """Give the last axis mean 0 and variance 1, then scale by `weight` and add `bias`."""
+    x = as_floating(x)
+    centred = x - x.mean(-1, keepdims=True)
+    y = centred * (1 / sqrt((centred**2).mean(-1, keepdims=True) + eps))
+    if weight is not None:
+        y = y * weight
+    return y if bias is None else y + bias

@@ -1,0 +1,225 @@
+"""Arithmetic on corresponding elements."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tinygrad_seq.autograd.operation import Keeps, apply
+from tinygrad_seq.autograd.tensor import Tensor
+from tinygrad_seq.ops.convert import Elementwise, as_floating, as_tensor, promote
+
+
+class Add(Elementwise):
+    name = "add"
+
+    def forward(self, a: Any, b: Any) -> Any:
+        return a + b
+
+    def backward(self, grad: Any, out: Any, a: Any, b: Any) -> Any:
+        return grad, grad
+
+
+class Subtract(Elementwise):
+    name = "subtract"
+
+    def forward(self, a: Any, b: Any) -> Any:
+        return a - b
+
+    def backward(self, grad: Any, out: Any, a: Any, b: Any) -> Any:
+        return grad, lambda: -grad
+
+
+class Multiply(Elementwise):
+    name = "multiply"
+    keeps = Keeps.OTHER_INPUT
+
+    def forward(self, a: Any, b: Any) -> Any:
+        return a * b
+
+    def backward(self, grad: Any, out: Any, a: Any, b: Any) -> Any:
+        return lambda: grad * b, lambda: grad * a
+
+
+class Divide(Elementwise):
+    name = "divide"
+    keeps = Keeps.INPUTS | Keeps.OUTPUT
+
+    def forward(self, a: Any, b: Any) -> Any:
+        return a / b
+
+    def backward(self, grad: Any, out: Any, a: Any, b: Any) -> Any:
+        return lambda: grad / b, lambda: -(grad / b) * out
+
+
+class Negative(Elementwise):
+    name = "negative"
+
+    def forward(self, x: Any) -> Any:
+        return -x
+
+    def backward(self, grad: Any, out: Any, x: Any) -> Any:
+        return -grad
+
+
+@dataclass(unsafe_hash=True, slots=True)
+class Power(Elementwise):
+    """A power with a fixed exponent."""
+
+    exponent: float
+    name = "power"
+    keeps = Keeps.INPUTS
+
+    def forward(self, x: Any) -> Any:
+        return x * x if self.exponent == 2 else x**self.exponent
+
+    def backward(self, grad: Any, out: Any, x: Any) -> Any:
+        if self.exponent == 0:
+            return np.zeros_like(grad)
+        return grad * self.exponent * (x if self.exponent == 2 else x ** (self.exponent - 1))
+
+
+class TensorPower(Elementwise):
+    name = "tensor_power"
+    keeps = Keeps.INPUTS | Keeps.OUTPUT
+
+    def forward(self, a: Any, b: Any) -> Any:
+        return a**b
+
+    def backward(self, grad: Any, out: Any, a: Any, b: Any) -> Any:
+        # At a = 0 the formulas would give 0 × ∞ where the limit is 0.
+        return (
+            lambda: grad * b * a ** np.where((a == 0) & (b == 0), 1, b - 1),
+            lambda: grad * out * np.log(np.where(a == 0, 1, a)),
+        )
+
+
+class Remainder(Elementwise):
+    name = "remainder"
+    keeps = Keeps.INPUTS
+
+    def forward(self, a: Any, b: Any) -> Any:
+        return a % b
+
+    def backward(self, grad: Any, out: Any, a: Any, b: Any) -> Any:
+        return grad, lambda: -grad * (a // b)
+
+
+class FloorDivide(Elementwise):
+    name = "floor_divide"
+
+    def forward(self, a: Any, b: Any) -> Any:
+        return a // b
+
+    def backward(self, grad: Any, out: Any, a: Any, b: Any) -> Any:
+        return (np.zeros_like(grad),) * 2
+
+
+class Abs(Elementwise):
+    name = "abs"
+    keeps = Keeps.INPUTS
+
+    def forward(self, x: Any) -> Any:
+        return np.abs(x)
+
+    def backward(self, grad: Any, out: Any, x: Any) -> Any:
+        return grad * np.sign(x)
+
+
+class Sign(Elementwise):
+    name = "sign"
+
+    def forward(self, x: Any) -> Any:
+        return np.sign(x)
+
+    def backward(self, grad: Any, out: Any, x: Any) -> Any:
+        return np.zeros_like(grad)
+
+
+class Floor(Elementwise):
+    name = "floor"
+
+    def forward(self, x: Any) -> Any:
+        return np.floor(x)
+
+    def backward(self, grad: Any, out: Any, x: Any) -> Any:
+        return np.zeros_like(grad)
+
+
+ADD, SUBTRACT, MULTIPLY, DIVIDE, NEGATIVE = Add(), Subtract(), Multiply(), Divide(), Negative()
+TENSOR_POWER, REMAINDER, FLOOR_DIVIDE = TensorPower(), Remainder(), FloorDivide()
+ABS, SIGN, FLOOR = Abs(), Sign(), Floor()
+
+
+def add(a: Any, b: Any) -> Tensor:
+    """`a + b`."""
+    return apply(ADD, promote(a, b))
+
+
+def subtract(a: Any, b: Any) -> Tensor:
+    """`a - b`."""
+    return apply(SUBTRACT, promote(a, b))
+
+
+def multiply(a: Any, b: Any) -> Tensor:
+    """`a * b`."""
+    return apply(MULTIPLY, promote(a, b))
+
+
+def divide(a: Any, b: Any) -> Tensor:
+    """`a / b`."""
+    return apply(DIVIDE, promote(a, b, True))
+
+
+def negative(x: Any) -> Tensor:
+    """`-x`."""
+    return apply(NEGATIVE, (as_tensor(x),))
+
+
+def power(x: Any, exponent: Any) -> Tensor:
+    """`x ** exponent`. Integers stay integers only under a fixed, non-negative integer exponent."""
+    if isinstance(exponent, (np.generic, np.ndarray)) and exponent.ndim == 0:
+        exponent = exponent.item()
+    if not isinstance(exponent, (int, float)):
+        return apply(TENSOR_POWER, promote(x, exponent, True))
+    x = as_tensor(x)
+    if x.dtype.kind not in "iu" or isinstance(exponent, float) or exponent < 0:
+        x = as_floating(x)
+    return apply(Power(exponent), (x,))
+
+
+def square(x: Any) -> Tensor:
+    """`x ** 2`."""
+    return power(x, 2)
+
+
+def remainder(a: Any, b: Any) -> Tensor:
+    """`a % b`, which has the sign of `b`."""
+    return apply(REMAINDER, _counted(a, b))
+
+
+def floor_divide(a: Any, b: Any) -> Tensor:
+    """`a // b`. Its gradient is zero."""
+    return apply(FLOOR_DIVIDE, _counted(a, b))
+
+
+def _counted(a: Any, b: Any) -> list[Tensor]:
+    return [each.astype(np.int8) if each.dtype.kind == "b" else each for each in promote(a, b)]
+
+
+def abs(x: Any) -> Tensor:
+    """The absolute value. Its gradient at 0 is 0."""
+    return apply(ABS, (as_tensor(x),))
+
+
+def sign(x: Any) -> Tensor:
+    """−1, 0 or 1. Its gradient is zero."""
+    return apply(SIGN, (as_tensor(x),))
+
+
+def floor(x: Any) -> Tensor:
+    """Round down. Its gradient is zero."""
+    x = as_tensor(x)
+    return apply(FLOOR, (x,)) if x.dtype.kind == "f" else x

@@ -1,0 +1,34 @@
+"""Checking the `axis` and `shape` arguments of operations."""
+
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+
+def one_axis(axis: Any, ndim: int, operation: str) -> int:
+    """`axis`, counted from the front."""
+    axis = operator.index(axis)
+    if not -ndim <= axis < ndim:
+        raise np.exceptions.AxisError(axis, ndim, operation)
+    return axis % ndim
+
+
+def many_axes(axis: Any, ndim: int, operation: str) -> tuple[int, ...]:
+    """One axis, several, or all of them for None, counted from the front."""
+    if axis is None:
+        return tuple(range(ndim))
+    if type(axis) is int:
+        return (one_axis(axis, ndim, operation),)
+    axes = tuple([one_axis(each, ndim, operation) for each in integers(axis)])
+    if len(set(axes)) != len(axes):
+        raise ValueError(f"{operation} expected different axes, but got {axis}")
+    return axes
+
+
+def integers(values: Any) -> tuple[int, ...]:
+    """One integer or several, as a tuple of Python's."""
+    if type(values) is tuple or (isinstance(values, Iterable) and getattr(values, "ndim", 1)):
+        return tuple(map(operator.index, values))
+    return (operator.index(values),)

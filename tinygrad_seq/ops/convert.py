@@ -1,0 +1,151 @@
+"""Turning arguments into Tensors of one dtype.
+
+Only a float64 Tensor widens a float32 one. Scalars, NumPy arrays, and integer or boolean tensors
+take the floating Tensor's dtype.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tinygrad_seq.autograd.mode import thread
+from tinygrad_seq.autograd.operation import Operation, apply
+from tinygrad_seq.autograd.tensor import Tensor, WeakTensor, wrap
+from tinygrad_seq.native import memory
+
+
+class Elementwise(Operation):
+    """An operation on corresponding elements of inputs that broadcast together."""
+
+    __slots__ = ()
+    elementwise = True
+
+
+@dataclass(unsafe_hash=True, slots=True)
+class Cast(Elementwise):
+    dtype: np.dtype
+    name = "astype"
+
+    def forward(self, x: Any) -> Any:
+        return memory.copy(x, self.dtype)
+
+    def backward(self, grad: Any, out: Any, x: Any) -> Any:
+        return grad  # the engine casts it back
+
+
+def astype(x: Any, dtype: Any) -> Tensor:
+    """`x` with another dtype. The gradient passes between floating dtypes."""
+    return as_tensor(x, np.dtype(dtype))
+
+
+def to_array(data: Any, dtype: Any = None) -> Any:
+    """A copy of `data` that is ours alone, in native byte order."""
+    array = np.asarray(data)
+    if array.dtype.kind not in "biuf":
+        raise TypeError(
+            f"a tensor holds booleans, integers or floats, but got {type(data).__name__} data of "
+            f"dtype {array.dtype}; convert it to real numbers first"
+        )
+    dtype = array.dtype if dtype is None else np.dtype(dtype)
+    if dtype.kind not in "biuf":
+        raise TypeError(f"a tensor's dtype must be boolean, integer or floating, but got {dtype}")
+    if not dtype.isnative:
+        dtype = dtype.newbyteorder()
+    # NumPy's scalars compute several times faster than its 0-d arrays.
+    return memory.copy(array, dtype) if array.ndim else array.astype(dtype)[()]
+
+
+def as_tensor(value: Any, dtype: np.dtype | None = None) -> Tensor:
+    """`value` if it is a Tensor, and otherwise a constant copy of it; cast if `dtype` is given."""
+    if isinstance(value, Tensor):
+        if dtype is None or value.array.dtype == dtype:
+            return value
+        cast = apply(Cast(dtype), (value,))
+        if type(cast) is WeakTensor:
+            cast.__class__ = Tensor
+        return cast
+    if dtype is not None and type(value) in _PYTHON_SCALARS:
+        return wrap(dtype.type(value))
+    return wrap(to_array(value, dtype))
+
+
+_PYTHON_SCALARS = (float, int, bool)
+
+
+def is_numeric(value: Any) -> bool:
+    """Whether `value` is of a type that can become a tensor."""
+    return isinstance(value, (Tensor, int, float, np.ndarray, np.generic, list, tuple))
+
+
+def as_floating(value: Any) -> Tensor:
+    """`value` as a floating Tensor."""
+    if isinstance(value, Tensor) and value.array.dtype.kind == "f":
+        return value
+    return promote_all([value], floating=True)[0]
+
+
+def promote(a: Any, b: Any, floating: bool = False) -> Sequence[Tensor]:
+    """`promote_all` for two values, with the common cases first."""
+    if isinstance(a, Tensor):
+        dtype = a.array.dtype
+        if dtype.kind == "f":
+            if isinstance(b, Tensor):
+                if b.array.dtype is dtype:
+                    return a, b
+            elif type(b) in _PYTHON_SCALARS and type(a) is not WeakTensor:
+                return a, wrap(dtype.type(b))
+    elif type(a) in _PYTHON_SCALARS and type(b) is Tensor and b.array.dtype.kind == "f":
+        return wrap(b.array.dtype.type(a)), b
+    return promote_all((a, b), floating)
+
+
+def promote_all(values: Sequence[Any], floating: bool = False) -> list[Tensor]:
+    """`values` as Tensors of their common dtype, which is a floating one if `floating`."""
+    values = [v if isinstance(v, (Tensor, int, float, np.generic)) else _array(v) for v in values]
+    dtype = _common_dtype(values, floating)
+    tensors = [as_tensor(value, dtype) for value in values]
+    weak = [type(value) is WeakTensor for value in values if isinstance(value, Tensor)]
+    if weak and all(weak):
+        for tensor in tensors:
+            tensor.__class__ = WeakTensor
+    return tensors
+
+
+def as_arguments(values: Sequence[Any]) -> list[Tensor]:
+    """`values` as Tensors. Floats that are not Tensors take the Tensors' precision."""
+    values = [v if isinstance(v, (Tensor, int, float, np.generic)) else _array(v) for v in values]
+    precision = _common_dtype(values, floating=True)
+    return [
+        as_tensor(value, precision if _is_float(value) and not _is_strong(value) else None)
+        for value in values
+    ]
+
+
+def _array(value: Any) -> np.ndarray:
+    array = np.asarray(value)
+    return array if array.dtype.kind in "biuf" else to_array(value)
+
+
+def _is_strong(value: Any) -> bool:
+    return isinstance(value, Tensor) and type(value) is not WeakTensor
+
+
+def _is_float(value: Any) -> bool:
+    return value.dtype.kind == "f" if hasattr(value, "dtype") else isinstance(value, float)
+
+
+def _common_dtype(values: Sequence[Any], floating: bool) -> np.dtype:
+    floats = [value for value in values if _is_float(value)]
+    if not floats and not floating:
+        return np.result_type(*[getattr(value, "dtype", value) for value in values])
+    deciding = [value for value in floats if _is_strong(value)]
+    deciding = deciding or [value for value in floats if isinstance(value, (Tensor, np.ndarray))]
+    if not deciding and not any(isinstance(value, Tensor) for value in values):
+        deciding = [value for value in floats if isinstance(value, np.generic)]
+    if not deciding:
+        return thread.mode.default_float
+    return np.result_type(*{value.dtype for value in deciding})

@@ -1,0 +1,99 @@
+"""Making tensors."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from tinygrad_seq.autograd.mode import thread
+from tinygrad_seq.autograd.tensor import Tensor, wrap
+from tinygrad_seq.ops.convert import as_tensor
+from tinygrad_seq.ops.shape import broadcast_to
+
+
+def tensor(
+    data: Any, dtype: Any = None, requires_grad: bool = False, name: str | None = None
+) -> Tensor:
+    """Copy `data` into a new leaf tensor.
+
+    The dtype is the one NumPy would choose. Integers that need a gradient become float64.
+    """
+    return Tensor(data.numpy() if isinstance(data, Tensor) else data, dtype, requires_grad, name)
+
+
+def _leaf(array: np.ndarray, requires_grad: bool, name: str | None) -> Tensor:
+    leaf = wrap(array).requires_grad_(requires_grad)
+    return leaf if name is None else leaf.named(name)
+
+
+def _or_default(dtype: Any) -> np.dtype:
+    return thread.mode.default_float if dtype is None else np.dtype(dtype)
+
+
+def zeros(
+    shape: Any, dtype: Any = None, requires_grad: bool = False, name: str | None = None
+) -> Tensor:
+    """A tensor of zeros, float32 by default."""
+    return _leaf(np.zeros(shape, _or_default(dtype)), requires_grad, name)
+
+
+def ones(
+    shape: Any, dtype: Any = None, requires_grad: bool = False, name: str | None = None
+) -> Tensor:
+    """A tensor of ones, float32 by default."""
+    return _leaf(np.ones(shape, _or_default(dtype)), requires_grad, name)
+
+
+def full(
+    shape: Any,
+    fill_value: Any,
+    dtype: Any = None,
+    requires_grad: bool = False,
+    name: str | None = None,
+) -> Tensor:
+    """A tensor filled with one value. A float gives float32 by default."""
+    if isinstance(fill_value, Tensor):
+        filled = broadcast_to(as_tensor(fill_value, dtype and np.dtype(dtype)), shape)
+        return filled if name is None else filled.named(name)
+    if dtype is None and (requires_grad or np.asarray(fill_value).dtype.kind == "f"):
+        dtype = thread.mode.default_float
+    return _leaf(np.full(shape, fill_value, dtype), requires_grad, name)
+
+
+def arange(
+    *bounds: Any, dtype: Any = None, requires_grad: bool = False, name: str | None = None
+) -> Tensor:
+    """Evenly spaced values: `arange([start,] stop[, step])`. Floats give float32 by default."""
+    array = np.arange(*bounds)
+    if dtype is not None or requires_grad or array.dtype.kind == "f":
+        array = array.astype(_or_default(dtype))
+    return _leaf(array, requires_grad, name)
+
+
+def eye(
+    rows: int,
+    columns: int | None = None,
+    k: int = 0,
+    dtype: Any = None,
+    requires_grad: bool = False,
+    name: str | None = None,
+) -> Tensor:
+    """A matrix with ones on its `k`-th diagonal, float32 by default."""
+    return _leaf(np.eye(rows, columns, k, _or_default(dtype)), requires_grad, name)
+
+
+def zeros_like(x: Any, dtype: Any = None, requires_grad: bool = False) -> Tensor:
+    """Zeros with the shape and dtype of `x`."""
+    return full_like(x, 0, dtype, requires_grad)
+
+
+def ones_like(x: Any, dtype: Any = None, requires_grad: bool = False) -> Tensor:
+    """Ones with the shape and dtype of `x`."""
+    return full_like(x, 1, dtype, requires_grad)
+
+
+def full_like(x: Any, fill_value: Any, dtype: Any = None, requires_grad: bool = False) -> Tensor:
+    """One value, with the shape and dtype of `x`."""
+    x = x if isinstance(x, Tensor) else np.asarray(x)
+    return full(x.shape, fill_value, x.dtype.type if dtype is None else dtype, requires_grad)

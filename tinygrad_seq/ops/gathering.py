@@ -1,0 +1,171 @@
+"""Picking elements by integer indices. The gradient adds back to the places picked."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tinygrad_seq.autograd.backward import SparseGradient
+from tinygrad_seq.autograd.mode import thread
+from tinygrad_seq.autograd.operation import Keeps, Operation, Shape, apply
+from tinygrad_seq.autograd.tensor import Tensor
+from tinygrad_seq.native import memory
+from tinygrad_seq.ops.axes import one_axis
+from tinygrad_seq.ops.convert import Elementwise, as_tensor
+from tinygrad_seq.ops.shape import broadcast_to, moveaxis
+
+
+@dataclass(unsafe_hash=True, slots=True)
+class CheckIndex(Elementwise):
+    """Passes on indices that are below `size`, and raises for the others."""
+
+    size: int
+    from_end: bool  # whether −1 means the last
+    what: str
+    name = "check_index"
+    differentiable = False
+
+    def forward(self, index: Any) -> Any:
+        if index.size:
+            lowest, highest = index.min(), index.max()
+            if highest >= self.size:
+                raise self.error(highest)
+            if lowest < (-self.size if self.from_end else 0):
+                raise self.error(lowest)
+            if lowest < 0:
+                return index % self.size
+        return index
+
+    def error(self, index: int) -> IndexError:
+        lowest = -self.size if self.from_end else 0
+        return IndexError(
+            f"{self.what} {index} is out of range: expected {lowest} to {self.size - 1}. Check the "
+            "size, and mask or replace any padding values."
+        )
+
+
+@dataclass(unsafe_hash=True, slots=True)
+class Gather(Operation):
+    """`out[a..., i...] = x[a..., index[a..., i...]]`, where `a...` are the first `aligned` axes."""
+
+    aligned: int
+    name = "gather"
+    keeps = Keeps.OTHER_INPUT
+
+    def forward(self, x: Any, index: Any) -> Any:
+        if self.aligned == 0:
+            out = memory.empty(index.shape + x.shape[1:], x.dtype)
+            return np.take(x, index, axis=0, out=out, mode="clip")  # "raise" would buffer
+        return x[(*np.indices(index.shape, sparse=True)[: self.aligned], index)]
+
+    def backward(self, grad: Any, out: Any, x: Any, index: Any) -> Any:
+        return GatherGradient(grad, index, self.aligned), None
+
+
+@dataclass(slots=True)
+class GatherGradient(SparseGradient):
+    grad: Any
+    index: Any
+    aligned: int
+
+    def kind(self) -> Hashable:
+        return self.aligned, self.index.shape
+
+    @staticmethod
+    def combine(parts: Sequence[GatherGradient], shape: Shape) -> Any:
+        aligned, grad, index = parts[0].aligned, parts[0].grad, parts[0].index
+        if len(parts) > 1:
+            grad = np.stack([part.grad for part in parts], aligned)
+            index = np.stack([part.index for part in parts], aligned)
+        return ScatterAdd(aligned, shape[aligned])(grad, index)
+
+
+@dataclass(unsafe_hash=True, slots=True)
+class ScatterAdd(Operation):
+    """`out[a..., index[a..., i...]] += values[a..., i...]`, from zeros; `size` is the indexed axis's."""
+
+    aligned: int
+    size: int
+    name = "scatter_add"
+    keeps = Keeps.OTHER_INPUT
+
+    def forward(self, values: Any, index: Any) -> Any:
+        leading, trailing = index.shape[: self.aligned], values.shape[index.ndim :]
+        out = memory.zeros((*leading, self.size, *trailing), values.dtype)
+        # np.add.at is fast only in one dimension.
+        groups, width = math.prod(leading), math.prod(trailing)
+        if values.size:
+            rows = np.arange(groups)[:, None] * self.size + index.reshape(groups, -1)
+            places = rows.reshape(-1, 1) * width + np.arange(width)
+            np.add.at(out.reshape(-1), places.reshape(-1), values.reshape(-1))
+        return out
+
+    def backward(self, grad: Any, out: Any, values: Any, index: Any) -> Any:
+        return Gather(self.aligned)(grad, index), None
+
+
+def checked_index(index: Any, size: int, from_end: bool, what: str) -> Tensor:
+    """`index` as int64 positions from 0 to `size` − 1. Anything else raises, compiled too."""
+    index = as_tensor(index)
+    if index.dtype.kind not in "iu" and index.size:
+        raise TypeError(
+            f"each {what} must be an integer, but got dtype {index.dtype}; use .astype(int)"
+        )
+    if size == 0 and index.size:
+        raise IndexError(f"no {what} is valid, because the axis is empty")
+    return apply(CheckIndex(size, from_end, what), (index.astype(np.int64),))
+
+
+def gather(x: Tensor, index: Tensor, aligned: int = 0) -> Tensor:
+    """Apply `Gather` to an index that has been checked."""
+    return apply(Gather(aligned), (x, index))
+
+
+def embedding(table: Any, ids: Any) -> Tensor:
+    """The rows of `table` that `ids` name. Unlike in `table[ids]`, a negative id is an error."""
+    table = as_tensor(table)
+    return gather(table, checked_index(ids, len(table), False, "embedding id"))
+
+
+def take_along_axis(x: Any, indices: Any, axis: int | None = -1) -> Tensor:
+    """For each position along the other axes, the elements along `axis` that `indices` name."""
+    x, indices = as_tensor(x), as_tensor(indices)
+    if axis is None:
+        x, axis = x.reshape(-1), 0
+    axis = one_axis(axis, x.ndim, "take_along_axis")
+    sizes = [pair for each, pair in enumerate(zip(x.shape, indices.shape)) if each != axis]
+    if indices.ndim != x.ndim or any(n != m and 1 not in (n, m) for n, m in sizes):
+        raise ValueError(
+            f"take_along_axis expected indices shaped like {x.shape} except along axis {axis}, but "
+            f"got {indices.shape}; keepdims=True or [..., None] adds a missing axis"
+        )
+    others = [m if n == 1 else n for n, m in sizes]
+    indices = checked_index(indices, x.shape[axis], True, "index")
+    x, indices = (
+        broadcast_to(moveaxis(each, axis, -1), (*others, each.shape[axis])) for each in (x, indices)
+    )
+    return moveaxis(gather(x, indices, len(others)), -1, axis)
+
+
+def one_hot(ids: Any, num_classes: int, dtype: Any = None) -> Tensor:
+    """A new last axis that is 1 at each id and 0 elsewhere, float32 by default."""
+    ids = checked_index(ids, num_classes, False, "class")
+    hot = ids.expand_dims(-1) == np.arange(num_classes)
+    return hot.astype(thread.mode.default_float if dtype is None else dtype)
+
+
+def sequence_mask(lengths: Any, max_length: int | None = None, batch_first: bool = False) -> Tensor:
+    """A (time, batch) mask that is true at the steps within each length.
+
+    `max_length` is the size of the time axis, by default the longest length.
+    """
+    lengths = as_tensor(lengths)
+    if max_length is None:
+        max_length = int(lengths.numpy().max(initial=0))
+    lengths = checked_index(lengths, max_length + 1, False, "length")
+    mask = lengths.expand_dims(-1) > np.arange(max_length)
+    return mask if batch_first else moveaxis(mask, -1, 0)

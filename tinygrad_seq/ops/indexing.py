@@ -1,0 +1,133 @@
+"""NumPy's `x[key]`, built from a slice and a gather."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from tinygrad_seq.autograd.operation import apply
+from tinygrad_seq.autograd.placeholder import Placeholder
+from tinygrad_seq.autograd.tensor import Tensor, wrap
+from tinygrad_seq.ops.convert import as_tensor
+from tinygrad_seq.ops.gathering import checked_index, gather
+from tinygrad_seq.ops.shape import broadcast_to, moveaxis, reshape
+from tinygrad_seq.ops.slicing import Slice
+
+
+def index(x: Any, key: Any) -> Tensor:
+    """`x[key]`, for any key that NumPy takes."""
+    x = as_tensor(x)
+    parts = [_normalised(part) for part in (key if isinstance(key, tuple) else (key,))]
+    has_arrays = any(isinstance(part, Tensor) for part in parts)
+    # Beside an array, NumPy treats an integer as one more array.
+    picking = [n for n, part in enumerate(parts) if isinstance(part, (Tensor, int))]
+
+    window: list[int | range] = []
+    shape: list[int] = []  # after slicing, with the new axes
+    picks: dict[int, Tensor] = {}  # by position in `shape`
+    for part in _without_ellipsis(parts, x):
+        if part is None:
+            shape.append(1)
+        elif isinstance(part, slice):
+            window.append(range(x.shape[len(window)])[part])
+            shape.append(len(window[-1]))  # type: ignore[arg-type]
+        elif isinstance(part, int) and not has_arrays:
+            window.append(_position(part, len(window), x))
+        else:
+            part = as_tensor(part)
+            sizes = x.shape[len(window) : len(window) + _axes_used(part)]
+            window += map(range, sizes)
+            for size, positions in zip(sizes or (1,), _positions(part, sizes)):
+                picks[len(shape)] = positions
+                shape.append(size)
+
+    if window != list(map(range, x.shape)):
+        x = apply(Slice(tuple(window)), (x,))
+    x = reshape(x, tuple(shape))
+    if not picks:
+        return x
+    return _pick(x, picks, in_place=picking[-1] - picking[0] + 1 == len(picking))
+
+
+def _normalised(part: Any) -> Any:
+    if part is None or part is Ellipsis or isinstance(part, slice):
+        return part
+    if isinstance(part, (int, np.integer)) and not isinstance(part, bool):
+        return int(part)
+    if isinstance(part, (Tensor, np.ndarray, list, tuple, range, bool, np.bool_)):
+        part = as_tensor(part)
+        if part.dtype.kind != "f" or part.size == 0:
+            return part
+    raise IndexError(
+        "an index must be made of integers, slices, None, ..., and integer or boolean arrays, "
+        f"but got {getattr(part, 'dtype', type(part).__name__)}"
+    )
+
+
+def _axes_used(part: Any) -> int:
+    if part is None or part is Ellipsis:
+        return 0
+    return part.ndim if isinstance(part, Tensor) and part.dtype.kind == "b" else 1
+
+
+def _without_ellipsis(parts: list[Any], x: Tensor) -> list[Any]:
+    left = x.ndim - sum(map(_axes_used, parts))
+    ellipses = [n for n, part in enumerate(parts) if part is Ellipsis]
+    if left < 0:
+        raise IndexError(f"shape {x.shape} has {x.ndim} axes, but {x.ndim - left} were indexed")
+    if len(ellipses) > 1:
+        raise IndexError("an index can have only one `...`")
+    at = ellipses[0] if ellipses else len(parts)
+    return [*parts[:at], *[slice(None)] * left, *parts[at + 1 :]]
+
+
+def _position(part: int, axis: int, x: Tensor) -> int:
+    if not -x.shape[axis] <= part < x.shape[axis]:
+        raise IndexError(f"index {part} is out of range for axis {axis} of shape {x.shape}")
+    return part % x.shape[axis]
+
+
+def _positions(part: Tensor, sizes: tuple[int, ...]) -> list[Tensor]:
+    """An array of positions for each axis that `part` indexes."""
+    if part.dtype.kind != "b":
+        return [checked_index(part, sizes[0], True, "index")]
+    if isinstance(part.array, Placeholder):
+        part.array.refuse(
+            "indexes with a mask, so a shape depends on values", "use ts.where to keep the shape"
+        )
+    if part.shape != sizes:
+        raise IndexError(f"expected a boolean index of shape {sizes}, but got {part.shape}")
+    return [wrap(each.astype(np.int64)) for each in np.atleast_1d(part.array).nonzero()]
+
+
+def _pick(x: Tensor, picks: dict[int, Tensor], in_place: bool) -> Tensor:
+    """Index some axes by arrays. The arrays' axes replace them if `in_place`, or else come first."""
+    axes, indices = list(picks), list(picks.values())
+    try:
+        shape = np.broadcast_shapes(*[each.shape for each in indices])
+    except ValueError:
+        shapes = " and ".join(str(each.shape) for each in indices)
+        raise IndexError(f"index arrays must broadcast together, but got {shapes}") from None
+    x = moveaxis(x, axes, range(len(axes)))
+
+    # In `x[arange(batch), i]` each row reads only itself, and the compiler gains from knowing so.
+    aligned = int(len(indices) > 1 and _counts_rows(indices[0], len(x), shape))
+    sizes = x.shape[aligned : len(axes)]
+    flat = indices[aligned]
+    for size, each in zip(sizes[1:], indices[aligned + 1 :]):
+        flat = flat * size + each
+    x = reshape(x, (*x.shape[:aligned], math.prod(sizes), *x.shape[len(axes) :]))
+    out = gather(x, broadcast_to(flat, shape), aligned)
+    start = axes[0] if in_place else 0
+    return moveaxis(out, range(len(shape)), range(start, start + len(shape)))
+
+
+def _counts_rows(index: Tensor, rows: int, shape: tuple[int, ...]) -> bool:
+    return (
+        shape[:1] == (rows,)
+        and index.shape == (rows, *[1] * (len(shape) - 1))
+        and not isinstance(index.array, Placeholder)
+        and np.array_equal(index.array.reshape(-1), np.arange(rows))
+    )

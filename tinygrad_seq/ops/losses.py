@@ -1,0 +1,109 @@
+"""Losses. A masked entry adds nothing to the result or to any gradient, whatever it holds."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tinygrad_seq.autograd.operation import Shape
+from tinygrad_seq.autograd.tensor import Tensor
+from tinygrad_seq.ops.activations import softplus
+from tinygrad_seq.ops.convert import as_floating, as_tensor, promote
+from tinygrad_seq.ops.elementary import exp, log
+from tinygrad_seq.ops.gathering import checked_index, gather
+from tinygrad_seq.ops.reductions import below_peak
+from tinygrad_seq.ops.selection import as_condition, maximum, where
+from tinygrad_seq.ops.shape import broadcast_to
+
+
+def mse_loss(prediction: Any, target: Any, mask: Any = None, reduction: str = "mean") -> Tensor:
+    """The squared error between tensors of one shape.
+
+    Args:
+        mask: true for the entries that count. It may cover just the leading axes, such as
+            (time, batch).
+        reduction: "mean" over the entries that count (0 if there are none), "sum", or "none".
+    """
+    prediction, target, mask = _paired("mse_loss", prediction, target, mask)
+    return reduced((prediction - target) ** 2, mask, reduction)
+
+
+def binary_cross_entropy_with_logits(
+    logits: Any, target: Any, mask: Any = None, reduction: str = "mean"
+) -> Tensor:
+    """The cross-entropy between `sigmoid(logits)` and targets from 0 to 1, of the same shape.
+
+    `mask` and `reduction` are as for `mse_loss`.
+    """
+    logits, target, mask = _paired("binary_cross_entropy_with_logits", logits, target, mask)
+    return reduced(target * softplus(-logits) + (1 - target) * softplus(logits), mask, reduction)
+
+
+def cross_entropy(
+    logits: Any,
+    target: Any,
+    mask: Any = None,
+    reduction: str = "mean",
+    ignore_index: int | None = None,
+) -> Tensor:
+    """The negative log-probability of each target class, under `softmax(logits)`.
+
+    Args:
+        logits: scores, with the classes on the last axis.
+        target: integer classes, shaped like `logits` without its last axis.
+        ignore_index: a target that marks padding.
+
+    `mask` and `reduction` are as for `mse_loss`.
+    """
+    logits, target = as_floating(logits), as_tensor(target)
+    if logits.ndim == 0 or target.shape != logits.shape[:-1]:
+        raise ValueError(
+            f"cross_entropy expected targets of shape {logits.shape[:-1]} for logits of shape "
+            f"{logits.shape}, but got {target.shape}. Put the classes on the last axis of the "
+            "logits, and give each target as an integer."
+        )
+    mask = _spread("cross_entropy", mask, target.shape)
+    if ignore_index is not None:
+        mask = target != ignore_index if mask is None else mask & (target != ignore_index)
+    if mask is not None:
+        logits, target = where(mask.expand_dims(-1), logits, 0), where(mask, target, 0)
+    target = checked_index(target, logits.shape[-1], False, "class")
+    shifted, _ = below_peak(logits, -1)
+    losses = log(exp(shifted).sum(-1)) - gather(shifted, target, target.ndim)
+    return reduced(losses, mask, reduction)
+
+
+def _paired(loss: str, a: Any, b: Any, mask: Any) -> tuple[Tensor, Tensor, Tensor | None]:
+    a, b = promote(a, b, True)
+    if a.shape != b.shape:
+        raise ValueError(
+            f"{loss} expected a target of the prediction's shape {a.shape}, but got {b.shape}. "
+            "Broadcasting would compare the wrong pairs: reshape or squeeze one of them."
+        )
+    mask = _spread(loss, mask, a.shape)
+    return (a, b, None) if mask is None else (where(mask, a, 0), where(mask, b, 0), mask)
+
+
+def _spread(loss: str, mask: Any, shape: Shape) -> Tensor | None:
+    """`mask`, which lines up with the leading axes, repeated to `shape`."""
+    if mask is None:
+        return None
+    mask = as_condition(mask)
+    if mask.ndim > len(shape) or any(m not in (1, n) for m, n in zip(mask.shape, shape)):
+        raise ValueError(
+            f"{loss} expected a mask that matches the leading axes of {shape}, but got "
+            f"{mask.shape}; transpose or reshape it"
+        )
+    return broadcast_to(mask.reshape(mask.shape + (1,) * (len(shape) - mask.ndim)), shape)
+
+
+def reduced(losses: Tensor, mask: Tensor | None, reduction: str) -> Tensor:
+    """The mean or the sum of the losses that count, or all of them with zeros for the rest."""
+    if reduction not in ("mean", "sum", "none"):
+        raise ValueError(f'expected reduction="mean", "sum" or "none", but got {reduction!r}')
+    if mask is not None:
+        losses = where(mask, losses, 0)
+    if reduction == "none":
+        return losses
+    if reduction == "sum":
+        return losses.sum()
+    return losses.sum() / (max(losses.size, 1) if mask is None else maximum(mask.sum(), 1))

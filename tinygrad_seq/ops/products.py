@@ -1,0 +1,87 @@
+"""The matrix product."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from tinygrad_seq.autograd.operation import Keeps, Operation, Shape, apply
+from tinygrad_seq.autograd.tensor import Tensor
+from tinygrad_seq.ops.convert import promote
+
+
+class Matmul(Operation):
+    """The product of the last two axes of each input. The other axes broadcast."""
+
+    name = "matmul"
+    keeps = Keeps.OTHER_INPUT
+
+    def forward(self, a: Any, b: Any) -> Any:
+        return a @ b
+
+    def backward(self, grad: Any, out: Any, a: Any, b: Any) -> Any:
+        if b.ndim == 2:  # one tall product, in place of a sum of many small ones
+            return lambda: self(grad, b.mT), lambda: self(_as_rows(a).mT, _as_rows(grad))
+        return lambda: self(grad, b.mT), lambda: self(a.mT, grad)
+
+    def infer(self, *inputs: Any) -> tuple[Shape, np.dtype]:
+        a, b = inputs
+        return (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]), a.dtype
+
+
+def _as_rows(x: Any) -> Any:
+    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+MATMUL = Matmul()
+
+
+def matmul(a: Any, b: Any) -> Tensor:
+    """`a @ b`. As in NumPy, either may be a vector, and leading axes broadcast."""
+    a, b = promote(a, b)
+    left, right = a.array.shape, b.array.shape
+    if not left or not right or left[-1] != right[-2 if len(right) > 1 else 0]:
+        raise ValueError(_mismatch(left, right))
+    if len(right) == 1:
+        return matmul(a, b.expand_dims(1)).squeeze(-1)
+    if len(left) == 1:
+        return matmul(a.expand_dims(0), b).squeeze(-2)
+    if len(right) > 2 and any(
+        n != m and 1 not in (n, m) for n, m in zip(left[-3::-1], right[-3::-1])
+    ):
+        raise ValueError(
+            f"matmul expected leading axes that broadcast together, but got {left} @ {right}; "
+            "check the batch sizes"
+        )
+    return apply(MATMUL, (a, b))
+
+
+def _mismatch(left: Shape, right: Shape) -> str:
+    if not left or not right:
+        return f"matmul expected vectors or matrices, but got {left} @ {right}; use * for a scalar"
+    expected = right[-2 if len(right) > 1 else 0]
+    return (
+        f"matmul expected {expected} features on the last axis of its left side, but got "
+        f"{left[-1]}, in {left} @ {right}. Make the input's feature size match the weight's, or "
+        "transpose one side."
+    )
+
+
+def dot(a: Any, b: Any) -> Tensor:
+    """NumPy's `dot`: a product over the last axis of `a` and the second to last of `b`."""
+    a, b = promote(a, b)
+    if a.ndim == 0 or b.ndim == 0:
+        return a * b
+    if b.ndim <= 2:
+        return a @ b
+    columns = np.moveaxis(b, -2, 0)
+    flat = columns.reshape(len(columns), math.prod(columns.shape[1:]))
+    return (a @ flat).reshape(a.shape[:-1] + columns.shape[1:])
+
+
+def outer(a: Any, b: Any) -> Tensor:
+    """The product of every element of `a` with every element of `b`, as a matrix."""
+    a, b = promote(a, b)
+    return a.reshape(a.size, 1) * b.reshape(1, b.size)

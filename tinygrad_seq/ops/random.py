@@ -1,0 +1,172 @@
+"""Random numbers from a counter.
+
+Each number is a hash of the seed, the number of the draw, and its position in the tensor. No
+generator is stepped, so compiled code can compute any of them, on any thread, in any order, and get
+what the plain loop gets. The hash is the finaliser of SplitMix64 (Steele, Lea and Flood, 2014).
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tinygrad_seq.autograd.mode import thread
+from tinygrad_seq.autograd.operation import apply
+from tinygrad_seq.autograd.tensor import Tensor, wrap
+from tinygrad_seq.ops.axes import integers
+from tinygrad_seq.ops.convert import Elementwise, as_floating, as_tensor
+from tinygrad_seq.ops.elementary import cos, log, sqrt
+from tinygrad_seq.ops.gradient_flow import hold
+from tinygrad_seq.ops.shape import broadcast_to
+
+__all__ = ["bernoulli", "categorical", "get_state", "normal", "seed", "set_state", "uniform"]
+
+GOLDEN_GAMMA = 0x9E3779B97F4A7C15
+MIXING = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))  # shifts and multipliers
+
+
+@np.errstate(over="ignore")
+def _hash(key: Any, position: Any) -> Any:
+    bits = key + position * np.uint64(GOLDEN_GAMMA)
+    for shift, multiplier in MIXING:
+        bits ^= bits >> np.uint64(shift)
+        bits *= np.uint64(multiplier)
+    return bits
+
+
+@dataclass(unsafe_hash=True, slots=True)
+class Uniform(Elementwise):
+    """The number strictly between 0 and 1 that belongs to a key and a position."""
+
+    dtype: np.dtype
+    name = "uniform"
+    differentiable = False
+
+    def forward(self, key: Any, position: Any) -> Any:
+        digits = np.finfo(self.dtype).nmant
+        whole = (_hash(key, position) >> np.uint64(64 - digits)).astype(np.int64)
+        return (whole.astype(self.dtype) + 0.5) * 2.0**-digits
+
+
+class Stream:
+    """A seed, and how many draws have been made from it."""
+
+    def __init__(self, seed: int, draws: int = 0) -> None:
+        self.restart(seed, draws)
+
+    def restart(self, seed: int, draws: int = 0) -> None:
+        self.seed, self.draws, self.lock = seed % 2**64, draws, threading.Lock()
+
+    def keys(self, count: int) -> np.ndarray:
+        """Make `count` draws, and return the key of each."""
+        with self.lock:
+            first, self.draws = self.draws, self.draws + count
+        start = _hash(np.uint64(self.seed), np.uint64(1))
+        return _hash(start, np.arange(first, first + count, dtype=np.uint64))
+
+
+class _Streams(threading.local):
+    shared = Stream(int.from_bytes(os.urandom(8)))
+    own: Stream | None = None
+    seeded = False
+
+
+_streams = _Streams()
+
+
+def _after_fork() -> None:
+    # Unseeded workers must not all draw the same numbers, and the lock may have been held.
+    shared = _Streams.shared
+    shared.restart(shared.seed if _Streams.seeded else int.from_bytes(os.urandom(8)), shared.draws)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+def current_stream() -> Stream:
+    """The stream that this thread draws from."""
+    return _streams.own or _Streams.shared
+
+
+@contextmanager
+def private_stream(seed: int, draws: int = 0) -> Iterator[Stream]:
+    """Draw from a separate stream on this thread, and leave the shared one as it is."""
+    before = _streams.own
+    try:
+        _streams.own = Stream(seed, draws)
+        yield _streams.own
+    finally:
+        _streams.own = before
+
+
+def seed(n: int) -> None:
+    """Make every later draw repeatable, initial weights and dropout included."""
+    set_state((n, 0))
+
+
+def get_state() -> tuple[int, int]:
+    """The seed, and the number of draws since."""
+    return current_stream().seed, current_stream().draws
+
+
+def set_state(state: tuple[int, int]) -> None:
+    """Go back to what `get_state` returned."""
+    if thread.mode.trace is not None:
+        thread.mode.trace.refuse("sets the random seed", "set it before the scan")
+    current_stream().restart(*map(operator.index, state))
+    _Streams.seeded |= _streams.own is None
+
+
+def _unit(shape: Any, dtype: Any) -> Tensor:
+    sizes = integers(shape)
+    dtype = np.dtype(dtype)
+    if dtype.kind != "f" or min(sizes, default=0) < 0:
+        raise ValueError(f"a draw needs a shape and a floating dtype, but got {shape} and {dtype}")
+    trace = thread.mode.trace
+    key = wrap(current_stream().keys(1)[0]) if trace is None else trace.random_key()
+    positions = np.arange(math.prod(sizes), dtype=np.uint64).reshape(sizes)
+    return apply(Uniform(dtype), (key, wrap(positions)))
+
+
+def uniform(shape: Any = (), low: Any = 0.0, high: Any = 1.0, dtype: Any = np.float32) -> Tensor:
+    """Numbers spread evenly between `low` and `high`."""
+    unit = _unit(shape, dtype)
+    return unit if _is(low, 0) and _is(high, 1) else low + (high - low) * unit
+
+
+def normal(shape: Any = (), mean: Any = 0.0, std: Any = 1.0, dtype: Any = np.float32) -> Tensor:
+    """Normally distributed numbers."""
+    # Box and Muller's transform, in float64 so that compiled code rounds to the same float32.
+    radius = sqrt(-2 * log(_unit(shape, np.float64)))
+    standard = (radius * cos(2 * math.pi * _unit(shape, np.float64))).astype(dtype)
+    return standard if _is(mean, 0) and _is(std, 1) else mean + std * standard
+
+
+def _is(value: Any, number: float) -> bool:
+    return isinstance(value, (int, float)) and value == number
+
+
+def bernoulli(p: Any, shape: Any = None, dtype: Any = np.float32) -> Tensor:
+    """1 with probability `p`, and otherwise 0. The shape is by default that of `p`."""
+    if isinstance(p, (int, float)) and not 0 <= p <= 1:
+        raise ValueError(f"bernoulli expected a probability from 0 to 1, but got {p}")
+    p = as_tensor(p, np.dtype(np.float32))
+    if p.ndim and shape is not None:
+        p = broadcast_to(p, shape)
+    return (_unit(p.shape if shape is None else shape, np.float32) < p).astype(dtype)
+
+
+def categorical(logits: Any, axis: int = -1) -> Tensor:
+    """One class for each row, drawn with the probabilities `softmax(logits)`."""
+    logits = hold(as_floating(logits))
+    # The largest logit after adding Gumbel noise has exactly that distribution.
+    return (logits - log(-log(_unit(logits.shape, np.float64)))).argmax(axis)

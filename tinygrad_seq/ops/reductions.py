@@ -1,0 +1,184 @@
+"""Combining the elements along axes."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tinygrad_seq.autograd.operation import Keeps, Operation, apply
+from tinygrad_seq.autograd.tensor import Tensor
+from tinygrad_seq.ops.axes import many_axes, one_axis
+from tinygrad_seq.ops.convert import as_floating, as_tensor
+from tinygrad_seq.ops.elementary import exp, log, sqrt
+from tinygrad_seq.ops.gradient_flow import hold
+from tinygrad_seq.ops.selection import as_condition, where
+from tinygrad_seq.ops.shape import BroadcastTo
+
+
+@dataclass(unsafe_hash=True, slots=True)
+class Reduction(Operation):
+    axes: tuple[int, ...]
+    keepdims: bool
+
+    def restore(self, reduced: Any, x: Any) -> Any:
+        """Put the reduced axes back, with size 1, so that `reduced` lines up with `x`."""
+        return reduced.reshape([1 if axis in self.axes else n for axis, n in enumerate(x.shape)])
+
+
+class Sum(Reduction):
+    name = "sum"
+
+    def forward(self, x: Any) -> Any:
+        return np.add.reduce(x, self.axes, keepdims=self.keepdims)
+
+    def backward(self, grad: Any, out: Any, x: Any) -> Any:
+        return BroadcastTo(x.shape)(self.restore(grad, x))
+
+
+class Extreme(Reduction):
+    keeps = Keeps.INPUTS | Keeps.OUTPUT
+
+    def backward(self, grad: Any, out: Any, x: Any) -> Any:
+        winners = (x == self.restore(out, x)).astype(x.dtype)
+        return winners * (self.restore(grad, x) / winners.sum(self.axes, keepdims=True))
+
+
+class Max(Extreme):
+    name = "max"
+
+    def forward(self, x: Any) -> Any:
+        return np.maximum.reduce(x, self.axes, keepdims=self.keepdims)
+
+
+class Min(Extreme):
+    name = "min"
+
+    def forward(self, x: Any) -> Any:
+        return np.minimum.reduce(x, self.axes, keepdims=self.keepdims)
+
+
+class Argmax(Reduction):
+    name = "argmax"
+    differentiable = False
+
+    def forward(self, x: Any) -> Any:
+        return np.argmax(x, self.axes[0], keepdims=self.keepdims).astype(np.int64, copy=False)
+
+
+@dataclass(unsafe_hash=True, slots=True)
+class Cumsum(Operation):
+    axis: int
+    name = "cumsum"
+
+    def forward(self, x: Any) -> Any:
+        return np.cumsum(x, self.axis)
+
+    def backward(self, grad: Any, out: Any, x: Any) -> Any:
+        return np.flip(np.cumsum(np.flip(grad, self.axis), self.axis), self.axis)
+
+
+def _widened(x: Any) -> Tensor:
+    """`x` in a dtype that its sums fit in."""
+    x = as_tensor(x)
+    return x if x.dtype.kind == "f" else x.astype(np.uint64 if x.dtype.kind == "u" else np.int64)
+
+
+def _reduce(kind: type[Reduction], x: Tensor, axis: Any, keepdims: bool) -> Tensor:
+    axes = tuple(sorted(many_axes(axis, x.ndim, kind.name)))
+    if kind is not Sum and 0 in [x.shape[each] for each in axes]:
+        raise ValueError(
+            f"{kind.name} expected at least one element along axis {axis}, but got shape {x.shape}"
+        )
+    return apply(kind(axes, bool(keepdims)), (x,))
+
+
+def _count(x: Tensor, axis: Any, operation: str) -> int:
+    return math.prod([x.shape[each] for each in many_axes(axis, x.ndim, operation)])
+
+
+def sum(x: Any, axis: Any = None, keepdims: bool = False) -> Tensor:
+    """The sum along `axis`: one axis, a tuple of them, or by default all."""
+    return _reduce(Sum, _widened(x), axis, keepdims)
+
+
+def mean(x: Any, axis: Any = None, keepdims: bool = False) -> Tensor:
+    """The mean along `axis`."""
+    x = as_floating(x)
+    if x.dtype.itemsize < 4:  # the sum of many float16 values overflows
+        return mean(x.astype(np.float32), axis, keepdims).astype(x.dtype)
+    return sum(x, axis, keepdims) / _count(x, axis, "mean")
+
+
+def var(x: Any, axis: Any = None, keepdims: bool = False, *, ddof: int = 0) -> Tensor:
+    """The variance along `axis`. As in NumPy, it divides by the count minus `ddof`."""
+    x = as_floating(x)
+    return sum((x - mean(x, axis, True)) ** 2, axis, keepdims) / (_count(x, axis, "var") - ddof)
+
+
+def std(x: Any, axis: Any = None, keepdims: bool = False, *, ddof: int = 0) -> Tensor:
+    """The square root of `var`."""
+    return sqrt(var(x, axis, keepdims, ddof=ddof))
+
+
+def max(x: Any, axis: Any = None, keepdims: bool = False) -> Tensor:
+    """The largest element along `axis`. Ties share the gradient equally."""
+    return _reduce(Max, as_tensor(x), axis, keepdims)
+
+
+def min(x: Any, axis: Any = None, keepdims: bool = False) -> Tensor:
+    """The smallest element along `axis`. Ties share the gradient equally."""
+    return _reduce(Min, as_tensor(x), axis, keepdims)
+
+
+def any(x: Any, axis: Any = None, keepdims: bool = False) -> Tensor:
+    """Whether any element along `axis` is true."""
+    return sum(as_condition(x), axis, keepdims) > 0
+
+
+def all(x: Any, axis: Any = None, keepdims: bool = False) -> Tensor:
+    """Whether every element along `axis` is true."""
+    return sum(~as_condition(x), axis, keepdims) == 0
+
+
+def argmax(x: Any, axis: int | None = None, keepdims: bool = False) -> Tensor:
+    """The position of the first largest element along `axis`, or by default in the flattened `x`."""
+    x = as_tensor(x)
+    if axis is None:
+        return argmax(x.reshape(-1), 0).reshape((1,) * x.ndim if keepdims else ())
+    return _reduce(Argmax, x, one_axis(axis, x.ndim, "argmax"), keepdims)
+
+
+def argmin(x: Any, axis: int | None = None, keepdims: bool = False) -> Tensor:
+    """The position of the first smallest element along `axis`."""
+    x = as_tensor(x)
+    return argmax(-x if x.dtype.kind == "f" else ~x, axis, keepdims)
+
+
+def cumsum(x: Any, axis: int | None = None) -> Tensor:
+    """Running sums along `axis`, or by default of the flattened `x`."""
+    x = _widened(x)
+    if axis is None:
+        x, axis = x.reshape(-1), 0
+    return apply(Cumsum(one_axis(axis, x.ndim, "cumsum")), (x,))
+
+
+def below_peak(x: Tensor, axis: Any) -> tuple[Tensor, Tensor | float]:
+    """`x` minus its maximum along `axis`, which is safe to exponentiate, and that maximum."""
+    if x.size == 0:
+        return x, 0.0
+    peak = max(hold(x), axis, keepdims=True)
+    peak = where(abs(peak) == np.inf, 0, peak)
+    return x - peak, peak
+
+
+def logsumexp(x: Any, axis: Any = None, keepdims: bool = False) -> Tensor:
+    """`log(sum(exp(x)))` along `axis`, without overflow."""
+    x = as_floating(x)
+    shifted, peak = below_peak(x, axis)
+    total = sum(exp(shifted), axis, keepdims=True)
+    nothing = total == 0
+    result = where(nothing, -np.inf, log(where(nothing, 1, total)) + peak)
+    return result if keepdims else result.squeeze(many_axes(axis, x.ndim, "logsumexp"))

@@ -1,0 +1,163 @@
+"""Comparing and choosing."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tinygrad_seq.autograd.mode import override
+from tinygrad_seq.autograd.operation import Keeps, apply
+from tinygrad_seq.autograd.tensor import Tensor
+from tinygrad_seq.ops.convert import Elementwise, as_tensor, promote
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Logical(Elementwise):
+    """A comparison or a bitwise operation. Its result is not a float, so it needs no rule."""
+
+    name: str
+    forward: Callable[..., Any]
+    differentiable = False
+
+
+class Where(Elementwise):
+    name = "where"
+    keeps = Keeps.INPUTS
+
+    def forward(self, condition: Any, a: Any, b: Any) -> Any:
+        return np.where(condition, a, b)
+
+    def backward(self, grad: Any, out: Any, condition: Any, a: Any, b: Any) -> Any:
+        return None, lambda: np.where(condition, grad, 0), lambda: np.where(condition, 0, grad)
+
+
+class Maximum(Elementwise):
+    name = "maximum"
+    keeps = Keeps.INPUTS
+
+    def forward(self, a: Any, b: Any) -> Any:
+        return np.maximum(a, b)
+
+    def backward(self, grad: Any, out: Any, a: Any, b: Any) -> Any:
+        share = np.where(a == b, grad / 2, grad)
+        return lambda: np.where(a < b, 0, share), lambda: np.where(b < a, 0, share)
+
+
+class Minimum(Elementwise):
+    name = "minimum"
+    keeps = Keeps.INPUTS
+
+    def forward(self, a: Any, b: Any) -> Any:
+        return np.minimum(a, b)
+
+    def backward(self, grad: Any, out: Any, a: Any, b: Any) -> Any:
+        share = np.where(a == b, grad / 2, grad)
+        return lambda: np.where(a > b, 0, share), lambda: np.where(b > a, 0, share)
+
+
+WHERE, MAXIMUM, MINIMUM = Where(), Maximum(), Minimum()
+EQUAL = Logical("equal", operator.eq)
+NOT_EQUAL = Logical("not_equal", operator.ne)
+LESS = Logical("less", operator.lt)
+LESS_EQUAL = Logical("less_equal", operator.le)
+GREATER = Logical("greater", operator.gt)
+GREATER_EQUAL = Logical("greater_equal", operator.ge)
+BITWISE_AND = Logical("bitwise_and", operator.and_)
+BITWISE_OR = Logical("bitwise_or", operator.or_)
+BITWISE_XOR = Logical("bitwise_xor", operator.xor)
+INVERT = Logical("invert", operator.invert)
+
+
+def _comparable(a: Any, b: Any) -> Sequence[Tensor]:
+    if any(isinstance(each, Tensor) and each.dtype.kind == "f" for each in (a, b)):
+        return promote(a, b)
+    # Float32 would confuse large integers with their neighbours.
+    with override(default_float=np.dtype(np.float64)):
+        try:
+            return promote(a, b)
+        except OverflowError:  # as in `bytes == -1`
+            return promote(a, b, floating=True)
+
+
+def equal(a: Any, b: Any) -> Tensor:
+    """`a == b`."""
+    return apply(EQUAL, _comparable(a, b))
+
+
+def not_equal(a: Any, b: Any) -> Tensor:
+    """`a != b`."""
+    return apply(NOT_EQUAL, _comparable(a, b))
+
+
+def less(a: Any, b: Any) -> Tensor:
+    """`a < b`."""
+    return apply(LESS, _comparable(a, b))
+
+
+def less_equal(a: Any, b: Any) -> Tensor:
+    """`a <= b`."""
+    return apply(LESS_EQUAL, _comparable(a, b))
+
+
+def greater(a: Any, b: Any) -> Tensor:
+    """`a > b`."""
+    return apply(GREATER, _comparable(a, b))
+
+
+def greater_equal(a: Any, b: Any) -> Tensor:
+    """`a >= b`."""
+    return apply(GREATER_EQUAL, _comparable(a, b))
+
+
+def bitwise_and(a: Any, b: Any) -> Tensor:
+    """`a & b`, for booleans or integers."""
+    return apply(BITWISE_AND, promote(a, b))
+
+
+def bitwise_or(a: Any, b: Any) -> Tensor:
+    """`a | b`, for booleans or integers."""
+    return apply(BITWISE_OR, promote(a, b))
+
+
+def bitwise_xor(a: Any, b: Any) -> Tensor:
+    """`a ^ b`, for booleans or integers."""
+    return apply(BITWISE_XOR, promote(a, b))
+
+
+def invert(x: Any) -> Tensor:
+    """`~x`, for booleans or integers."""
+    return apply(INVERT, (as_tensor(x),))
+
+
+def as_condition(x: Any) -> Tensor:
+    """`x` as booleans: true where it is not zero."""
+    return as_tensor(x, np.dtype(bool))
+
+
+def where(condition: Any, a: Any, b: Any) -> Tensor:
+    """`a` where `condition` holds, and `b` elsewhere."""
+    return apply(WHERE, (as_condition(condition), *promote(a, b)))
+
+
+def maximum(a: Any, b: Any) -> Tensor:
+    """The larger of each pair. A tie shares the gradient equally."""
+    return apply(MAXIMUM, promote(a, b))
+
+
+def minimum(a: Any, b: Any) -> Tensor:
+    """The smaller of each pair. A tie shares the gradient equally."""
+    return apply(MINIMUM, promote(a, b))
+
+
+def clip(x: Any, min: Any = None, max: Any = None) -> Tensor:
+    """`x`, kept between `min` and `max`. At a bound, the gradient goes to `x`."""
+    x = as_tensor(x)
+    if min is not None:
+        x = where(x < min, min, x)
+    if max is not None:
+        x = where(x > max, max, x)
+    return x

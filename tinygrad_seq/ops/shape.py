@@ -1,0 +1,128 @@
+"""Rearranging axes."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tinygrad_seq.autograd.operation import Operation, Shape, apply
+from tinygrad_seq.autograd.tensor import Tensor
+from tinygrad_seq.ops.axes import integers, many_axes, one_axis
+from tinygrad_seq.ops.convert import as_tensor
+
+
+@dataclass(unsafe_hash=True, slots=True)
+class Reshape(Operation):
+    shape: Shape
+    name = "reshape"
+
+    def forward(self, x: Any) -> Any:
+        return x.reshape(self.shape)
+
+    def backward(self, grad: Any, out: Any, x: Any) -> Any:
+        return grad.reshape(x.shape)
+
+
+@dataclass(unsafe_hash=True, slots=True)
+class Transpose(Operation):
+    axes: tuple[int, ...]
+    name = "transpose"
+
+    def forward(self, x: Any) -> Any:
+        return x.transpose(self.axes)
+
+    def backward(self, grad: Any, out: Any, x: Any) -> Any:
+        return grad.transpose([self.axes.index(axis) for axis in range(x.ndim)])
+
+
+@dataclass(unsafe_hash=True, slots=True)
+class BroadcastTo(Operation):
+    shape: Shape
+    name = "broadcast_to"
+
+    def forward(self, x: Any) -> Any:
+        if x.size == 1:  # as for the gradient of a loss; np.broadcast_to takes several microseconds
+            return np.ndarray(self.shape, x.dtype, np.array(x), strides=(0,) * len(self.shape))
+        return np.broadcast_to(x, self.shape)
+
+    def backward(self, grad: Any, out: Any, x: Any) -> Any:
+        return grad  # the engine sums it back
+
+
+def reshape(x: Any, shape: Any) -> Tensor:
+    """The same elements in another shape. One size may be −1, for whatever is left."""
+    x, asked = as_tensor(x), integers(shape)
+    sizes = asked
+    if asked.count(-1) == 1 and 0 not in asked:
+        sizes = tuple([x.size // -math.prod(asked) if size == -1 else size for size in asked])
+    if math.prod(sizes) != x.size or min(sizes, default=0) < 0:
+        raise ValueError(
+            f"reshape expected a shape with the {x.size} elements of {x.shape}, but got {asked}; "
+            "check the sizes, or use -1 for one of them"
+        )
+    return x if sizes == x.shape else apply(Reshape(sizes), (x,))
+
+
+def transpose(x: Any, axes: Any = None) -> Tensor:
+    """`x` with its axes in the given order, by default reversed."""
+    x = as_tensor(x)
+    unchanged = tuple(range(x.ndim))
+    order = unchanged[::-1] if axes is None else many_axes(axes, x.ndim, "transpose")
+    if len(order) != x.ndim:
+        raise ValueError(
+            f"transpose expected an order for all {x.ndim} axes of shape {x.shape}, but got "
+            f"{axes}; to exchange two axes, use swapaxes"
+        )
+    return x if order == unchanged else apply(Transpose(order), (x,))
+
+
+def swapaxes(x: Any, axis1: int, axis2: int) -> Tensor:
+    """`x` with two axes exchanged."""
+    x = as_tensor(x)
+    first, second = one_axis(axis1, x.ndim, "swapaxes"), one_axis(axis2, x.ndim, "swapaxes")
+    order = list(range(x.ndim))
+    order[first], order[second] = second, first
+    return transpose(x, order)
+
+
+def moveaxis(x: Any, source: Any, destination: Any) -> Tensor:
+    """`x` with some axes moved, and the rest in their order."""
+    x = as_tensor(x)
+    moved = many_axes(source, x.ndim, "moveaxis")
+    order = [axis for axis in range(x.ndim) if axis not in moved]
+    for place, axis in sorted(zip(many_axes(destination, x.ndim, "moveaxis"), moved, strict=True)):
+        order.insert(place, axis)
+    return transpose(x, order)
+
+
+def expand_dims(x: Any, axis: Any) -> Tensor:
+    """`x` with a new axis of size 1 at each given position."""
+    x = as_tensor(x)
+    shape = list(x.shape)
+    for position in sorted(many_axes(axis, x.ndim + len(integers(axis)), "expand_dims")):
+        shape.insert(position, 1)
+    return reshape(x, shape)
+
+
+def squeeze(x: Any, axis: Any = None) -> Tensor:
+    """`x` without the given axes of size 1, by default all of them."""
+    x = as_tensor(x)
+    axes = many_axes(axis, x.ndim, "squeeze")
+    if axis is not None and any(x.shape[each] != 1 for each in axes):
+        raise ValueError(f"squeeze expected size 1 along axis {axis}, but got shape {x.shape}")
+    return reshape(x, [size for each, size in enumerate(x.shape) if size != 1 or each not in axes])
+
+
+def broadcast_to(x: Any, shape: Any) -> Tensor:
+    """`x`, repeated to fill `shape`."""
+    x, sizes = as_tensor(x), integers(shape)
+    fits = all(have in (1, want) for have, want in zip(x.shape[::-1], sizes[::-1]))
+    if not fits or x.ndim > len(sizes) or min(sizes, default=0) < 0:
+        raise ValueError(
+            f"broadcast_to cannot stretch shape {x.shape} to {sizes}: counting from the last axis, "
+            "each size must be equal or 1"
+        )
+    return x if sizes == x.shape else apply(BroadcastTo(sizes), (x,))

@@ -1,0 +1,222 @@
+"""Cutting tensors into regular pieces, and putting pieces together. Each is the other's gradient."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from tinygrad_seq.autograd.backward import SparseGradient
+from tinygrad_seq.autograd.operation import Operation, Shape, apply
+from tinygrad_seq.autograd.tensor import Tensor
+from tinygrad_seq.native import memory
+from tinygrad_seq.ops.axes import integers, many_axes, one_axis
+from tinygrad_seq.ops.convert import as_tensor, promote_all
+from tinygrad_seq.ops.selection import where
+
+# For each axis, the positions taken. An integer also drops its axis.
+Window = tuple[int | range, ...]
+
+
+def as_key(window: Window) -> tuple[Any, ...]:
+    """`window` as a NumPy index."""
+    return tuple([part if isinstance(part, int) else _as_slice(part) for part in window])
+
+
+def _as_slice(part: range) -> slice:
+    return slice(part.start, None if part.stop < 0 else part.stop, part.step) if part else slice(0)
+
+
+def window_along(shape: Shape, axis: int, part: int | range) -> Window:
+    """The window that takes `part` along one axis, and all of the others."""
+    return (*map(range, shape[:axis]), part, *map(range, shape[axis + 1 :]))
+
+
+@dataclass(unsafe_hash=True, slots=True)
+class Slice(Operation):
+    window: Window
+    name = "slice"
+
+    def forward(self, x: Any) -> Any:
+        return x[as_key(self.window)]
+
+    def backward(self, grad: Any, out: Any, x: Any) -> Any:
+        return SliceGradient(grad, self.window)
+
+
+@dataclass(slots=True)
+class SliceGradient(SparseGradient):
+    grad: Any
+    window: Window
+
+    @staticmethod
+    def combine(parts: Sequence[SliceGradient], shape: Shape) -> Any:
+        windows = tuple(part.window for part in parts)
+        return Assemble(shape, windows)(*[part.grad for part in parts])
+
+
+@dataclass(unsafe_hash=True, slots=True)
+class Assemble(Operation):
+    """Adds each input into its window of a tensor of zeros. It concatenates, stacks and pads."""
+
+    shape: Shape
+    windows: tuple[Window, ...]
+    name: str = field(default="assemble", compare=False)
+
+    def tiled_axis(self) -> int | None:
+        """The axis along which the windows cover the result exactly once, if there is one."""
+        whole = tuple(map(range, self.shape))
+        cut = {axis for w in self.windows for axis, part in enumerate(w) if part != whole[axis]}
+        if len(cut) != 1:
+            return None
+        (axis,) = cut
+        parts = [window[axis] for window in self.windows]
+        ranges = [range(part, part + 1) if isinstance(part, int) else part for part in parts]
+        end = 0
+        for part in sorted(filter(None, ranges), key=lambda part: part.start):
+            if part != range(end, end + len(part)):
+                return None
+            end += len(part)
+        return axis if end == self.shape[axis] else None
+
+    def forward(self, *pieces: Any) -> Any:
+        if self.tiled_axis() is not None:
+            out = memory.empty(self.shape, pieces[0].dtype)
+            for window, piece in zip(self.windows, pieces):
+                out[as_key(window)] = piece
+        else:
+            out = memory.zeros(self.shape, pieces[0].dtype)
+            for window, piece in zip(self.windows, pieces):
+                out[as_key(window)] += piece
+        return out
+
+    def backward(self, grad: Any, out: Any, *pieces: Any) -> Any:
+        return tuple(Slice(window)(grad) for window in self.windows)
+
+
+def _pieces(tensors: Iterable[Any], operation: str) -> list[Tensor]:
+    pieces = list(tensors)
+    if not pieces:
+        raise ValueError(f"{operation} expected at least one tensor, but got none")
+    return promote_all(pieces)
+
+
+def concatenate(tensors: Iterable[Any], axis: int | None = 0) -> Tensor:
+    """Join tensors along an existing axis."""
+    pieces = _pieces(tensors, "concatenate")
+    if axis is None:
+        pieces, axis = [piece.reshape(-1) for piece in pieces], 0
+    return apply(_concatenation(tuple([piece.shape for piece in pieces]), axis), pieces)
+
+
+@functools.lru_cache(maxsize=64)
+def _concatenation(shapes: tuple[Shape, ...], axis: int) -> Assemble:
+    first = shapes[0]
+    axis = one_axis(axis, len(first), "concatenate")
+    before, after = first[:axis], first[axis + 1 :]
+    for shape in shapes:
+        if len(shape) != len(first) or (shape[:axis], shape[axis + 1 :]) != (before, after):
+            raise ValueError(
+                f"concatenate expected shapes that differ only along axis {axis}, but got {first} "
+                f"and {shape}; check the sizes, or choose another axis="
+            )
+    ends = list(itertools.accumulate([shape[axis] for shape in shapes], initial=0))
+    windows = tuple(window_along(first, axis, range(*pair)) for pair in itertools.pairwise(ends))
+    return Assemble((*before, ends[-1], *after), windows, "concatenate")
+
+
+def stack(tensors: Iterable[Any], axis: int = 0) -> Tensor:
+    """Join tensors of one shape along a new axis."""
+    pieces = _pieces(tensors, "stack")
+    first = pieces[0].shape
+    for piece in pieces:
+        if piece.shape != first:
+            raise ValueError(
+                f"stack expected tensors of one shape, but got {first} and {piece.shape}; "
+                "pad them, or use concatenate"
+            )
+    axis = one_axis(axis, len(first) + 1, "stack")
+    shape = (*first[:axis], len(pieces), *first[axis:])
+    windows = tuple(window_along(shape, axis, index) for index in range(len(pieces)))
+    return apply(Assemble(shape, windows, "stack"), pieces)
+
+
+def split(x: Any, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
+    """Cut `x` along `axis`: into a number of equal parts, or at the given positions."""
+    x = as_tensor(x)
+    cuts = indices_or_sections
+    cuts = int(cuts) if isinstance(cuts, (int, np.integer)) else integers(cuts)
+    return [apply(part, (x,)) for part in _parts(x.shape, cuts, axis)]
+
+
+@functools.lru_cache(maxsize=64)
+def _parts(shape: Shape, cuts: int | tuple[int, ...], axis: int) -> list[Slice]:
+    axis = one_axis(axis, len(shape), "split")
+    size = shape[axis]
+    if isinstance(cuts, int):
+        if cuts < 1 or size % cuts:
+            raise ValueError(
+                f"split cannot cut axis {axis} of shape {shape} into {cuts} equal parts; "
+                "check the size and axis= (0 by default), or give a list of positions"
+            )
+        cuts = tuple(size // cuts * part for part in range(1, cuts))
+    bounds = itertools.pairwise((0, *cuts, size))
+    return [Slice(window_along(shape, axis, range(size)[start:stop])) for start, stop in bounds]
+
+
+def flip(x: Any, axis: Any = None) -> Tensor:
+    """`x` reversed along `axis`, by default along all."""
+    x = as_tensor(x)
+    axes = many_axes(axis, x.ndim, "flip")
+    window = tuple(range(n)[:: -1 if each in axes else 1] for each, n in enumerate(x.shape))
+    return apply(Slice(window), (x,))
+
+
+def roll(x: Any, shift: Any, axis: Any = None) -> Tensor:
+    """`x` shifted along `axis`. What falls off one end comes back at the other."""
+    x = as_tensor(x)
+    if axis is None:
+        return roll(x.reshape(-1), sum(integers(shift)), 0).reshape(x.shape)
+    for by, along in np.broadcast(integers(shift), integers(axis)):
+        along = one_axis(along, x.ndim, "roll")
+        if x.shape[along] and by % x.shape[along]:
+            x = concatenate(split(x, [-by % x.shape[along]], along)[::-1], along)
+    return x
+
+
+def pad(x: Any, pad_width: Any, mode: str = "constant", constant_values: Any = 0) -> Tensor:
+    """`x` with a border. As in NumPy, `pad_width` is `(before, after)`, or one pair per axis.
+
+    `mode` is "constant", "edge", "reflect", "symmetric" or "wrap".
+    """
+    x = as_tensor(x)
+    widths = np.asarray(pad_width)
+    fits = widths.shape in [(), (1,), (2,), (1, 1), (1, 2), (x.ndim, 1), (x.ndim, 2)]
+    if not fits or (widths.size and (widths.dtype.kind not in "iu" or widths.min() < 0)):
+        raise ValueError(
+            f"pad expected a (before, after) pair of counts for each axis of shape {x.shape}, "
+            f"but got {pad_width}"
+        )
+    pairs = np.broadcast_to(widths, (x.ndim, 2)).tolist()
+    if mode in ("edge", "reflect", "symmetric", "wrap"):
+        for axis, pair in enumerate(pairs):
+            if any(pair):
+                x = x[(*[slice(None)] * axis, np.pad(np.arange(x.shape[axis]), pair, mode))]  # type: ignore[call-overload]
+        return x
+    if mode != "constant" or np.ndim(constant_values):
+        raise ValueError(
+            'pad expected mode "constant" with one value, "edge", "reflect", "symmetric" or '
+            f'"wrap", but got {mode!r} with constant_values={constant_values!r}'
+        )
+    shape = tuple(before + n + after for (before, after), n in zip(pairs, x.shape))
+    window = tuple(range(before, before + n) for (before, _), n in zip(pairs, x.shape))
+    padded = apply(Assemble(shape, (window,), "pad"), (x,))
+    if not isinstance(constant_values, Tensor) and constant_values == 0:
+        return padded
+    inside = np.zeros(shape, bool)
+    inside[as_key(window)] = True
+    return where(inside, padded, as_tensor(constant_values, x.dtype))

@@ -1,0 +1,60 @@
+"""The plain loop. This is what `scan` means; compiled code must give the same."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tinygrad_seq import ops
+from tinygrad_seq.autograd.mode import override, thread
+from tinygrad_seq.autograd.operation import apply
+from tinygrad_seq.autograd.place import Loop, Scope
+from tinygrad_seq.autograd.tensor import Tensor
+from tinygrad_seq.ops.slicing import Assemble, Slice, window_along
+from tinygrad_seq.scan.arguments import Step
+from tinygrad_seq.scan.padding import Pair, padding_inputs, require_batch_axis, with_padding
+
+
+def running_order(loop: Loop) -> Sequence[int]:
+    """The time steps that run, in order. A step that is padding in every row does not."""
+    times = range(loop.length) if loop.mask is None else np.flatnonzero(loop.mask.any(1)).tolist()
+    return times[::-1] if loop.reverse else times
+
+
+def run_loop(step: Step, xs: list[Tensor], state: list[Tensor], loop: Loop) -> Pair:
+    """Call `step` once for each time step, and stack its outputs. At least one step must run."""
+    if loop.mask is not None:
+        padded, padding = with_padding(step), padding_inputs(loop.mask)
+    times = running_order(loop)
+    outputs = []
+    around = thread.mode.scope
+    for time in times:
+        with override(scope=Scope(around, loop=loop, step=time)):
+            x = [_at(each, time) for each in xs]
+            if loop.mask is None or loop.mask[time].all():
+                y, state = step(x, state)
+            else:
+                y, state = padded(x + [each[time] for each in padding], state)
+        outputs.append(y)
+    if loop.mask is not None:
+        require_batch_axis(outputs[0], loop.mask.shape[1])
+    return [_stacked(column, times, loop.length) for column in zip(*outputs)], state
+
+
+def _at(xs: Tensor, time: int) -> Tensor:
+    x = apply(Slice(window_along(xs.shape, 0, time)), (xs,))
+    x.name = f"{xs.name or 'x'}[{time}]"
+    return x
+
+
+def _stacked(ys: Sequence[Tensor], times: Sequence[int], length: int) -> Tensor:
+    for y, time in zip(ys, times):
+        if y.shape != ys[0].shape:
+            raise ValueError(
+                f"a step must return outputs of one shape, but returned {ys[0].shape} at step "
+                f"{times[0]} and {y.shape} at step {time}; pad them to one shape"
+            )
+    shape = (length, *ys[0].shape)
+    windows = tuple(window_along(shape, 0, time) for time in times)
+    return apply(Assemble(shape, windows, "stack"), ops.convert.promote_all(ys))
