@@ -1,0 +1,84 @@
+"""What the operations that NumPy lacks should compute, written from their definitions."""
+
+import math
+
+import numpy as np
+
+
+def sigmoid(x):
+    return (1 + np.tanh(x / 2)) / 2
+
+
+def gelu(x):
+    return x * (1 + np.vectorize(math.erf)(x / math.sqrt(2))) / 2
+
+
+def gelu_tanh(x):
+    return x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2
+
+
+def softmax(x, mask=True, axis=-1):
+    weights = np.exp(x) * mask
+    return weights / np.maximum(weights.sum(axis, keepdims=True), 1e-300)
+
+
+def masked_log_softmax(x, mask, axis):
+    """With 0 in place of −∞."""
+    return np.log(np.where(mask, softmax(x, mask, axis), 1))
+
+
+def layer_norm(x):
+    return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5)
+
+
+def scatter_add(values, index, size, aligned):
+    out = np.zeros((*index.shape[:aligned], size, *values.shape[index.ndim :]))
+    for place in np.ndindex(index.shape):
+        out[(*place[:aligned], index[place])] += values[place]
+    return out
+
+
+def _reduced(losses, mask, reduction):
+    counts = np.ones(losses.shape, bool)
+    counts[~np.asarray(mask)] = False
+    if reduction == "none":
+        return losses * counts
+    return losses[counts].sum() / (max(counts.sum(), 1) if reduction == "mean" else 1)
+
+
+def mse_loss(prediction, target, mask=True, reduction="mean"):
+    return _reduced((prediction - target) ** 2, mask, reduction)
+
+
+def binary_cross_entropy(logits, target, mask=True, reduction="mean"):
+    p = sigmoid(logits)
+    return _reduced(-target * np.log(p) - (1 - target) * np.log(1 - p), mask, reduction)
+
+
+def cross_entropy(logits, target, mask=True, reduction="mean"):
+    p = (softmax(logits) * np.eye(logits.shape[-1])[target]).sum(-1)
+    return _reduced(-np.log(p), mask, reduction)
+
+
+def splitmix(state, steps):
+    """The output of SplitMix64 after `steps` steps from `state`, in Python's integers."""
+    z = (state + steps * 0x9E3779B97F4A7C15) % 2**64
+    z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+    z = (z ^ z >> 27) * 0x94D049BB133111EB % 2**64
+    return z ^ z >> 31
+
+
+def uniform(shape, digits=23, draw=0):
+    """Draw number `draw` under seed 0: the top bits of a hash, at the middle of their interval."""
+    key = splitmix(splitmix(0, 1), draw)
+    tops = [splitmix(key, position) >> 64 - digits for position in range(math.prod(shape))]
+    return (np.reshape(tops, shape) + 0.5) / 2**digits
+
+
+def normal(shape):
+    radius, turn = uniform(shape, 52, draw=0), uniform(shape, 52, draw=1)
+    return (np.sqrt(-2 * np.log(radius)) * np.cos(2 * np.pi * turn)).astype(np.float32)
+
+
+def categorical(logits):
+    return np.argmax(logits - np.log(-np.log(uniform(logits.shape, 52))), -1)
