@@ -1,1 +1,36 @@
-"""Layers."""
+"""Modules, cells, and the layers that run cells along sequences."""
+
+from tinygrad_seq.nn import init
+from tinygrad_seq.nn.cell import Cell
+from tinygrad_seq.nn.classic import GRUCell, LSTMCell, RNNCell
+from tinygrad_seq.nn.combined import Bidirectional, Stack
+from tinygrad_seq.nn.layers import Dropout, Embedding, LayerNorm, Linear, Sequential
+from tinygrad_seq.nn.module import Module
+from tinygrad_seq.nn.parameter import Parameter
+from tinygrad_seq.nn.recurrent import Recurrent
+from tinygrad_seq.nn.sequence_layer import SequenceLayer
+from tinygrad_seq.nn.standard import GRU, LSTM, RNN
+from tinygrad_seq.nn.stream import Stream
+
+__all__ = [
+    "GRU",
+    "LSTM",
+    "RNN",
+    "Bidirectional",
+    "Cell",
+    "Dropout",
+    "Embedding",
+    "GRUCell",
+    "LSTMCell",
+    "LayerNorm",
+    "Linear",
+    "Module",
+    "Parameter",
+    "RNNCell",
+    "Recurrent",
+    "SequenceLayer",
+    "Sequential",
+    "Stack",
+    "Stream",
+    "init",
+]

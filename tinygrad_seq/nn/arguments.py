@@ -1,0 +1,59 @@
+"""Checks and casts that the layers share."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from tinygrad_seq import ops
+from tinygrad_seq.autograd.tensor import Tensor
+from tinygrad_seq.tree import describe, flatten, leaves_like, tree_map
+
+
+def require_sizes(owner: object, **sizes: Any) -> None:
+    """Raise unless each of `sizes` is a positive integer."""
+    for name, size in sizes.items():
+        if not isinstance(size, (int, np.integer)) or isinstance(size, bool) or size < 1:
+            who = owner if isinstance(owner, str) else type(owner).__name__
+            raise ValueError(f"{who} expected {name} to be a positive integer, but got {size!r}")
+
+
+def require_probability(owner: object, name: str, value: float) -> None:
+    """Raise unless `value` is from 0 to 1."""
+    if not 0 <= value <= 1:
+        raise ValueError(f"{type(owner).__name__} expected {name} from 0 to 1, but got {value}")
+
+
+def cast(values: Any, dtype: np.dtype | None) -> Any:
+    """Nested values with their arrays as Tensors, and the floating ones in `dtype`."""
+    if isinstance(values, (Tensor, np.ndarray)):
+        kind = values.dtype.kind
+        return ops.as_tensor(values, dtype if kind == "f" else None) if kind in "fbiu" else values
+    if type(values) is tuple:
+        return tuple([cast(each, dtype) for each in values])
+    if isinstance(values, (tuple, list, dict)):
+        return tree_map(lambda leaf: cast(leaf, dtype), values)
+    return values
+
+
+def shape_of(value: Any) -> tuple[int, ...]:
+    """The shape of a tensor or array, and () for anything else."""
+    return getattr(value, "shape", ())
+
+
+def is_like(expected: Any, state: Any) -> bool:
+    """Whether `state` has the nesting and the shapes of `expected`."""
+    wanted, structure = flatten(expected)
+    leaves = leaves_like(structure, state)
+    return leaves is not None and list(map(shape_of, leaves)) == list(map(shape_of, wanted))
+
+
+def state_error(owner: object, expected: Any, state: Any, batch_size: int) -> ValueError:
+    """The error for a state that is not like the initial one."""
+    return ValueError(
+        f"{type(owner).__name__} expected a state like {describe(expected)} for a batch of "
+        f"{batch_size}, but got {describe(state)}. Pass the state that an earlier call returned, "
+        f"one shaped like initial_state({batch_size}), or None to start afresh. A cell whose state "
+        "is not (batch, hidden_size) defines initial_state."
+    )

@@ -1,0 +1,193 @@
+"""The base class of layers and models."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+import numpy as np
+
+from tinygrad_seq import ops
+from tinygrad_seq.autograd.mode import thread
+from tinygrad_seq.autograd.place import Scope
+from tinygrad_seq.autograd.tensor import Tensor, wrap
+from tinygrad_seq.nn.parameter import Parameter
+from tinygrad_seq.saved_state import checked_arrays
+
+
+class Module:
+    """A function with parameters. Set them as attributes, and write `forward`.
+
+    Parameters and inner modules are found in attributes, and in the lists, tuples and dicts among
+    those. One that is reached twice counts once, under its first path. Any other Tensor found there
+    is a buffer: it is saved and cast, and never trained. `super().__init__()` is not needed.
+
+    Attributes:
+        training: whether layers such as `Dropout` are active. `train` and `eval` set it.
+    """
+
+    training = True
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """The computation. Call the module itself, so that pictures know whose operations ran."""
+        raise NotImplementedError(f"{type(self).__name__} has no forward method; define one")
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        mode = thread.mode
+        around = mode.scope
+        try:
+            mode.scope = Scope(around, self)
+            return self.forward(*args, **kwargs)
+        finally:
+            mode.scope = around
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if type(value) not in _PLAIN and not isinstance(value, Module):
+            for path, member in _members({name: value}, "", {id(self): ("", self)}).values():
+                if isinstance(member, Parameter) and member.name is None:
+                    member.name = path
+        object.__setattr__(self, name, value)
+
+    # What it holds
+
+    def _named(self, kind: type) -> list[tuple[str, Any]]:
+        found = _members(self.__dict__, "", {id(self): ("", self)})
+        return [pair for pair in found.values() if isinstance(pair[1], kind)]
+
+    def named_parameters(self) -> list[tuple[str, Parameter]]:
+        """Each parameter, frozen ones included, with its path, such as `layers.0.cell.W`."""
+        return self._named(Parameter)
+
+    def parameters(self) -> list[Parameter]:
+        """Each parameter, frozen ones included."""
+        return [parameter for _, parameter in self._named(Parameter)]
+
+    def named_buffers(self) -> list[tuple[str, Tensor]]:
+        """Each Tensor that is not a parameter, with its path."""
+        return [pair for pair in self._named(Tensor) if not isinstance(pair[1], Parameter)]
+
+    def named_modules(self) -> list[tuple[str, Module]]:
+        """This module, whose path is "", and each module inside it."""
+        return self._named(Module)
+
+    def modules(self) -> list[Module]:
+        """This module and each module inside it."""
+        return [module for _, module in self._named(Module)]
+
+    def num_parameters(self) -> int:
+        """How many numbers the parameters hold."""
+        return sum(parameter.size for parameter in self.parameters())
+
+    # Changing it
+
+    def train(self, mode: bool = True) -> Self:
+        """Set `training` here and in every module inside. Return this module."""
+        for module in self.modules():
+            module.training = bool(mode)
+        return self
+
+    def eval(self) -> Self:
+        """Switch off dropout and its like. Gradients are still recorded: see `ts.no_grad`."""
+        return self.train(False)
+
+    def zero_grad(self) -> None:
+        """Set every parameter's `.grad` to None."""
+        for _, parameter in self._named(Parameter):
+            parameter._grad = None
+
+    def requires_grad_(self, wanted: bool = True) -> Self:
+        """Freeze or unfreeze every parameter. Return this module."""
+        for parameter in self.parameters():
+            parameter.requires_grad = wanted
+        return self
+
+    def astype(self, dtype: Any) -> Self:
+        """Cast the floating parameters, gradients and buffers in place. Return this module."""
+        dtype = np.dtype(dtype)
+        if dtype.kind != "f":
+            raise TypeError(f"a module's astype expected a floating dtype, but got {dtype}")
+        for _, tensor in self._named(Tensor):
+            if tensor.dtype.kind == "f" and tensor.dtype != dtype:
+                _refill(tensor, ops.to_array(tensor.array, dtype))
+                if tensor._grad is not None:
+                    tensor._grad = wrap(ops.to_array(tensor._grad.array, dtype))
+        return self
+
+    def state_dict(self) -> dict[str, np.ndarray]:
+        """The parameters and buffers by path, as read-only arrays that training leaves alone."""
+        return {path: tensor.numpy() for path, tensor in self._named(Tensor)}
+
+    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
+        """Copy in what `state_dict` gave, keeping this module's dtypes. An error changes nothing.
+
+        `strict=False` loads the paths that both have, and ignores the others.
+        """
+        tensors = dict(self._named(Tensor))
+        for path, array in checked_arrays(type(self).__name__, tensors, state, strict).items():
+            _refill(tensors[path], array)
+
+    # Printing
+
+    def extra_repr(self) -> str:
+        """What printing shows in the parentheses. By default, the shapes of its own parameters."""
+        return ", ".join(f"{path}: {each.shape}" for path, each in _own(self, Parameter))
+
+    def __repr__(self) -> str:
+        return "\n".join(_outline(self, "", {}))
+
+
+_PLAIN = frozenset({int, float, bool, str, type(None), type(lambda: None), np.ndarray})
+
+# Things by identity, each with its path.
+_Found = dict[int, tuple[str, Any]]
+
+
+def _members(items: Any, prefix: str, found: _Found, deep: bool = True) -> _Found:
+    """Add the tensors, modules and containers in a dict, list or tuple to `found`.
+
+    Nothing is cached, so a parameter appended to a list is never missed.
+    """
+    for key, value in items.items() if isinstance(items, dict) else enumerate(items):
+        if type(value) in _PLAIN or id(value) in found:
+            continue
+        path = f"{prefix}{key}"
+        found[id(value)] = path, value
+        if isinstance(value, Module):
+            if deep:
+                _members(value.__dict__, path + ".", found)
+        elif isinstance(value, (list, tuple, dict)):
+            _members(value, path + ".", found, deep)
+    return found
+
+
+def _own(module: Module, kind: type) -> list[tuple[str, Any]]:
+    found = _members(module.__dict__, "", {}, deep=False)
+    return [pair for pair in found.values() if isinstance(pair[1], kind)]
+
+
+def _refill(tensor: Tensor, array: Any) -> None:
+    """Like `assign`, but it may change the dtype, and takes a buffer that has a history."""
+    tensor._renew(array, tensor.requires_grad and tensor.is_leaf)
+
+
+def _outline(module: Module, path: str, shown: dict[int, str]) -> list[str]:
+    name = type(module).__name__
+    if id(module) in shown:
+        return [f"{name}, the same as {shown[id(module)] or 'the outermost'}"]
+    shown[id(module)] = path
+    lines = [f"{name}({module.extra_repr()})"]
+    if count := module.num_parameters():
+        frozen = sum(each.size for each in module.parameters() if not each.requires_grad)
+        lines[0] += f"  {count:,} parameters" + (f", {frozen:,} frozen" if frozen else "")
+    for key, child in _own(module, Module):
+        first, *rest = _outline(child, f"{path}.{key}" if path else key, shown)
+        lines += [f"  {key}: {first}", *[f"  {line}" for line in rest]]
+    return lines
+
+
+def parameter_dtype(module: Module) -> np.dtype | None:
+    """The dtype of a module's parameters, or None if it has none."""
+    for value in module.__dict__.values():
+        if isinstance(value, Parameter):  # the usual case, which needs no search
+            return value.array.dtype
+    return next((parameter.dtype for parameter in module.parameters()), None)

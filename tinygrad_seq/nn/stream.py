@@ -1,0 +1,87 @@
+"""Serving a layer one step at a time."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tinygrad_seq import ops
+from tinygrad_seq.nn.arguments import cast, is_like, shape_of, state_error
+from tinygrad_seq.nn.cell import Cell, knows_its_state
+from tinygrad_seq.nn.module import parameter_dtype
+from tinygrad_seq.ops.random import private_stream
+from tinygrad_seq.scan.stream import Stepper
+from tinygrad_seq.tree import describe, flatten, tree_map
+
+if TYPE_CHECKING:
+    from tinygrad_seq.nn.sequence_layer import SequenceLayer
+
+
+class Stream(Stepper):
+    """What `layer.stream()` returns. `y = s(x)` advances every row by one step.
+
+    Attributes:
+        state: the current state, as arrays in the layer's layout. It can be read and set.
+    """
+
+    def __init__(self, layer: SequenceLayer, batch_size: int, state: Any, context: Any) -> None:
+        dtype = parameter_dtype(layer)
+        inner = layer.step_function(batch_size, context)
+        cell = getattr(layer, "cell", None)
+        if state is not None and isinstance(cell, Cell) and not knows_its_state(cell):
+            fresh = cast(state, dtype)
+            self._axes = tree_map(lambda _: 0, fresh)
+        else:
+            fresh = cast(layer.initial_state(batch_size), dtype)
+            with private_stream(0):
+                self._axes = tree_map(_batch_axis, fresh, layer.initial_state(batch_size + 1))
+        self._fresh = fresh
+        self.batch_size = batch_size
+
+        def checked(state: Any) -> Any:
+            if not is_like(fresh, state):
+                raise state_error(layer, fresh, state, batch_size)
+            return cast(state, dtype)
+
+        def step(x: Any, state: Any) -> Any:
+            if any(shape_of(leaf)[:1] != (batch_size,) for leaf in flatten(x)[0]):
+                raise ValueError(
+                    f"this stream expected one step of shape (batch, ...) with a batch of "
+                    f"{batch_size}, but got {describe(x)[:200]}. For a batch of one, pass the array "
+                    "x[None]; for another size, make a stream with that batch_size."
+                )
+            return inner(cast(x, dtype), checked(state))
+
+        super().__init__(step, fresh if state is None else checked(state))
+
+    def reset(self, rows: Any = None) -> None:
+        """Return rows to the layer's initial state: all, or those given by indices or booleans."""
+        fresh = tree_map(lambda leaf: ops.as_tensor(leaf).numpy().copy(), self._fresh)
+        if rows is None:
+            self.state = fresh
+            return
+        chosen, rows = np.zeros(self.batch_size, bool), np.asarray(rows)
+        try:
+            chosen[rows if rows.size else []] = True
+        except IndexError:
+            raise IndexError(
+                f"reset expected row numbers below {self.batch_size}, or {self.batch_size} "
+                f"booleans, but got {rows}"
+            ) from None
+
+        def mixed(new: np.ndarray, old: np.ndarray, axis: int) -> np.ndarray:
+            if axis < 0:
+                raise ValueError(
+                    f"reset cannot pick rows of a part of the state of shape {new.shape}, which has "
+                    "no batch axis; give it one, or reset all rows"
+                )
+            return np.where(chosen.reshape(-1, *[1] * (new.ndim - axis - 1)), new, old)
+
+        self.state = tree_map(mixed, fresh, self.state, self._axes)
+
+
+def _batch_axis(leaf: Any, with_one_more_row: Any) -> int:
+    """The axis that grew with the batch, or −1 if none did."""
+    sizes = zip(shape_of(leaf), shape_of(with_one_more_row))
+    return next((axis for axis, (small, large) in enumerate(sizes) if small != large), -1)
