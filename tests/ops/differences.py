@@ -1,4 +1,4 @@
-"""A small finite-difference checker, kept apart from `ts.gradcheck` so that each tests the other."""
+"""A small finite-difference checker that owes nothing to `ts.gradcheck`."""
 
 import numpy as np
 
@@ -32,7 +32,7 @@ def slope_of(loss):
 
 
 def check_gradient(loss, arrays):
-    """Compare each gradient of a scalar function with a central difference in a random direction."""
+    """Compare each gradient of a scalar with a central difference in a random direction."""
     rng = np.random.default_rng(0)
     tensors = leaves(arrays)
     floating = [n for n, tensor in enumerate(tensors) if tensor.requires_grad]

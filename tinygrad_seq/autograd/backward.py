@@ -12,12 +12,14 @@ from operator import attrgetter
 from types import FunctionType
 from typing import Any
 
-import numpy as np
+from numpy import ndarray
 
 from tinygrad_seq.autograd.mode import thread
 from tinygrad_seq.autograd.nodes import FunctionNode, Variable, functions_behind, next_order
 from tinygrad_seq.autograd.operation import Compound
 from tinygrad_seq.autograd.tensor import Tensor, wrap
+
+_ORDER = attrgetter("order")
 
 
 class SparseGradient:
@@ -31,7 +33,7 @@ class SparseGradient:
 
     def kind(self) -> Hashable:
         """Gradients of one kind can be combined."""
-        return type(self)
+        return type(self).__name__
 
     @staticmethod
     def combine(parts: Sequence[Any], shape: tuple[int, ...]) -> Any:
@@ -65,7 +67,7 @@ def propagate(
         on_tensors = isinstance(seed, Tensor)
 
     outputs = functions_behind(sums, after)
-    nodes = sorted(outputs, key=attrgetter("order"))
+    nodes = sorted(outputs, key=_ORDER)
     wanted = None
     if targets is not None:
         nodes, wanted = _between(nodes, outputs, targets)
@@ -79,30 +81,42 @@ def propagate(
     try:
         mode.recording = create_graph
         for node in reversed(nodes):
+            # Every use of this node's outputs came later, so their gradients are complete.
+            made = outputs[node]
             arriving = []
-            for variable in outputs[node]:
-                if variable in sparse:
+            for variable in made:
+                if sparse and variable in sparse:
                     _make_dense(variable, sparse.pop(variable), sums)
                 grad = sums.pop(variable, None)
                 arriving.append(grad)
                 if variable.owner is not None if targets is None else variable in targets:
                     found[variable] = grad
 
-            leaving = _apply_rule(node, outputs[node], arriving, on_tensors, wanted)
-            for observer in mode.observers:
-                observer.on_backward(node, outputs[node], arriving, leaving)
+            results = _apply_rule(node, made, arriving, on_tensors, release)
 
-            for variable, grad in zip(node.inputs, leaving):
+            leaving: list[Any] = []
+            for variable in node.inputs:
+                grad = results[len(leaving)]
+                if not (variable.requires_grad if wanted is None else variable in wanted):
+                    grad = None
+                elif type(grad) is FunctionType:
+                    grad = grad()
+
                 if grad is None:
-                    continue
-                if isinstance(grad, SparseGradient):
+                    pass
+                elif type(grad) is not ndarray and isinstance(grad, SparseGradient):
                     sparse.setdefault(variable, []).append(grad)
                 else:
+                    if grad.shape != variable.shape or grad.dtype is not variable.dtype:
+                        grad = _fitted(grad, variable)
                     sums[variable] = sums[variable] + grad if variable in sums else grad
+                leaving.append(grad)
+
+            if mode.observers:
+                for observer in mode.observers:
+                    observer.on_backward(node, made, arriving, leaving)
             if release:
                 node.arrays = node.out = None
-                if isinstance(node.operation, Compound):
-                    node.operation.release()
 
         for variable, parts in sparse.items():
             _make_dense(variable, parts, sums)
@@ -127,13 +141,9 @@ def _between(
 
 
 def _apply_rule(
-    node: FunctionNode,
-    outputs: list[Variable],
-    arriving: list[Any],
-    on_tensors: bool,
-    wanted: set[Variable] | None,
-) -> list[Any]:
-    """The gradient that `node` sends to each of its inputs, or None."""
+    node: FunctionNode, outputs: list[Variable], arriving: list[Any], on_tensors: bool, release: bool
+) -> Sequence[Any]:
+    """What the rule of `node` gives for each input: a gradient, a lambda for one, or None."""
     operation, inputs, out = node.operation, node.arrays, node.out
     assert inputs is not None
     if on_tensors:
@@ -146,31 +156,25 @@ def _apply_rule(
     if isinstance(operation, Compound):
         grads = {v.index: grad for v, grad in zip(outputs, arriving) if grad is not None}
         if not grads:
-            return [None] * len(inputs)
-        if on_tensors:
+            results = [None] * len(inputs)
+        elif on_tensors:
             results = _through_expansion(operation, inputs, grads)
         else:
             results = operation.backward(grads, *inputs)
-    elif arriving[0] is None:
+        if release:
+            operation.release()
+        return results
+    if arriving[0] is None:
         return [None] * len(inputs)
-    else:
-        results = operation.backward(arriving[0], out, *inputs)
-        if type(results) is not tuple:
-            results = (results,)
+    results = operation.backward(arriving[0], out, *inputs)
+    return results if type(results) is tuple else (results,)
 
-    leaving = []
-    for variable, grad in zip(node.inputs, results):
-        if not (variable.requires_grad if wanted is None else variable in wanted):
-            grad = None
-        elif type(grad) is FunctionType:
-            grad = grad()
-        if grad is not None and not isinstance(grad, SparseGradient):
-            if grad.shape != variable.shape:
-                grad = unbroadcast(grad, variable.shape)
-            if grad.dtype != variable.dtype:
-                grad = grad.astype(variable.dtype)
-        leaving.append(grad)
-    return leaving
+
+def _fitted(grad: Any, variable: Variable) -> Any:
+    """`grad` with the shape and dtype of `variable`."""
+    if grad.shape != variable.shape:
+        grad = unbroadcast(grad, variable.shape)
+    return grad if grad.dtype == variable.dtype else grad.astype(variable.dtype)
 
 
 def unbroadcast(grad: Any, shape: tuple[int, ...]) -> Any:
@@ -179,7 +183,7 @@ def unbroadcast(grad: Any, shape: tuple[int, ...]) -> Any:
     stretched = [
         added + axis for axis, size in enumerate(shape) if size != grad.shape[added + axis]
     ]
-    return np.sum(grad, axis=(*range(added), *stretched)).reshape(shape)
+    return grad.sum((*range(added), *stretched)).reshape(shape)
 
 
 def _make_dense(variable: Variable, parts: list[SparseGradient], sums: dict[Variable, Any]) -> None:

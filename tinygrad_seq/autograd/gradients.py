@@ -21,8 +21,9 @@ def backward(y: Tensor, grad: Any, retain_graph: bool, create_graph: bool) -> No
     _refuse_in_trace("calls backward")
     if not y.requires_grad:
         raise RuntimeError(
-            "backward expected a tensor with a recorded graph, but this one depends on nothing that "
-            "needs a gradient. Make an input with requires_grad=True, and compute outside no_grad."
+            "backward expected a tensor with a recorded graph, but this one depends on nothing "
+            "that needs a gradient. Make an input with requires_grad=True, and compute outside "
+            "no_grad."
         )
     found = propagate(
         [(y.variable(), _seed(y, grad, create_graph))],
@@ -30,18 +31,20 @@ def backward(y: Tensor, grad: Any, retain_graph: bool, create_graph: bool) -> No
         create_graph=create_graph,
     )
     for variable, gradient in found.items():
-        owner = variable.owner and variable.owner()
+        owner = None if variable.owner is None else variable.owner()
         if owner is None or not owner.requires_grad:
             continue
-        if owner._grad is not None:
-            with override(recording=create_graph):
+        if owner._grad is not None and create_graph:
+            with override(recording=True):
                 gradient = owner._grad + gradient
+        elif owner._grad is not None:
+            gradient = owner._grad.array + gradient
         # A fresh handle each, so that changing one tensor's `.grad` leaves the others alone.
         owner._grad = _handle(gradient, owner.dtype)
 
 
 def grad(y: Any, wrt: Any, grad: Any = None, create_graph: bool = False) -> Any:
-    """Return the gradient of `y` with respect to `wrt`. The graph and every `.grad` stay as they are.
+    """Return the gradient of `y` with respect to `wrt`. It keeps the graph and sets no `.grad`.
 
     Args:
         y: a tensor, or nested tensors, whose contributions are summed.
@@ -75,7 +78,10 @@ def grad(y: Any, wrt: Any, grad: Any = None, create_graph: bool = False) -> Any:
     results = []
     for tensor, variables in zip(tensors, versions):
         parts = [found[variable] for variable in variables if variable in found]
-        total = sum(parts[1:], parts[0]) if parts else np.zeros(tensor.shape, tensor.dtype)
+        total = parts.pop() if parts else np.zeros(tensor.shape, tensor.dtype)
+        if parts:
+            with override(recording=create_graph):
+                total = sum(parts, total)
         results.append(_handle(total, tensor.dtype))
     return unflatten(structure, results)
 
@@ -90,9 +96,11 @@ def jacobian(
     output element (of one row, if batched).
 
     The result can be differentiated again if `create_graph` is true. By default it is when `x`
-    needs a gradient, so that Jacobians nest.
+    needs a gradient, so that Jacobians nest. To train parameters on a Jacobian's value at any
+    other `x`, pass `create_graph=True`.
     """
-    x = ops.as_floating(x)
+    if not (isinstance(x, Tensor) and x.dtype.kind == "f"):
+        x = ops.tensor(x, requires_grad=True).detach()
     if create_graph is None:
         create_graph = x.requires_grad and thread.mode.recording
     with override(recording=True):

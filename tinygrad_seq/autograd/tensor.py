@@ -310,13 +310,13 @@ class Tensor(ArrayMethods):
 
 
 class WeakTensor(Tensor):
-    """A NumPy array that `scan` hands to a step. As an array would, it takes on a Tensor's dtype."""
+    """A NumPy array that `scan` hands to a step. Like an array, it takes on a Tensor's dtype."""
 
     __slots__ = ()
 
 
 def wrap(array: Any, node: Variable | None = None) -> Tensor:
-    """A Tensor around an array that nothing else will write to. It is neither copied nor checked."""
+    """A Tensor around an array that nothing else will write to, without a copy or a check."""
     tensor = _new(Tensor)
     tensor.array = array
     tensor.node = node

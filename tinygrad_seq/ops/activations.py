@@ -120,7 +120,7 @@ def silu(x: Any) -> Tensor:
 
 
 def gelu(x: Any, approximate: str = "none") -> Tensor:
-    """`x` times the normal distribution function of `x`; or with "tanh", the usual approximation."""
+    """`x` times its normal distribution function; or with "tanh", the usual approximation."""
     x = as_floating(x)
     if approximate == "none":
         return 0.5 * x * erfc(x * -math.sqrt(0.5))

@@ -1,7 +1,6 @@
 """Checking the `axis` and `shape` arguments of operations."""
 
 import operator
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -29,6 +28,8 @@ def many_axes(axis: Any, ndim: int, operation: str) -> tuple[int, ...]:
 
 def integers(values: Any) -> tuple[int, ...]:
     """One integer or several, as a tuple of Python's."""
-    if type(values) is tuple or (isinstance(values, Iterable) and getattr(values, "ndim", 1)):
+    if type(values) is int:
+        return (values,)
+    if type(values) is tuple or np.iterable(values):
         return tuple(map(operator.index, values))
     return (operator.index(values),)

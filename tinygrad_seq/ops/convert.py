@@ -65,8 +65,7 @@ def as_tensor(value: Any, dtype: np.dtype | None = None) -> Tensor:
         if dtype is None or value.array.dtype == dtype:
             return value
         cast = apply(Cast(dtype), (value,))
-        if type(cast) is WeakTensor:
-            cast.__class__ = Tensor
+        cast.__class__ = Tensor  # a dtype that was asked for is not weak
         return cast
     if dtype is not None and type(value) in _PYTHON_SCALARS:
         return wrap(dtype.type(value))

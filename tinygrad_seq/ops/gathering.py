@@ -86,7 +86,10 @@ class GatherGradient(SparseGradient):
 
 @dataclass(unsafe_hash=True, slots=True)
 class ScatterAdd(Operation):
-    """`out[a..., index[a..., i...]] += values[a..., i...]`, from zeros; `size` is the indexed axis's."""
+    """`out[a..., index[a..., i...]] += values[a..., i...]`, from zeros.
+
+    `size` is the length of the indexed axis.
+    """
 
     aligned: int
     size: int

@@ -103,7 +103,7 @@ def _positions(part: Tensor, sizes: tuple[int, ...]) -> list[Tensor]:
 
 
 def _pick(x: Tensor, picks: dict[int, Tensor], in_place: bool) -> Tensor:
-    """Index some axes by arrays. The arrays' axes replace them if `in_place`, or else come first."""
+    """Index some axes by arrays, whose own axes replace them if `in_place`, or else come first."""
     axes, indices = list(picks), list(picks.values())
     try:
         shape = np.broadcast_shapes(*[each.shape for each in indices])

@@ -1,4 +1,4 @@
-"""NumPy's functions on Tensors: `np.tanh(t)` is differentiated, and nothing else loses a gradient."""
+"""NumPy's functions on Tensors: `np.tanh(t)` is differentiated, and none loses a gradient."""
 
 from __future__ import annotations
 

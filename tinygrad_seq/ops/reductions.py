@@ -23,6 +23,10 @@ class Reduction(Operation):
     axes: tuple[int, ...]
     keepdims: bool
 
+    def reduce(self, combine: Any, x: Any) -> Any:
+        """Combine the elements of an array along the axes, with a NumPy ufunc."""
+        return combine.reduce(x, self.axes, None, None, self.keepdims)
+
     def restore(self, reduced: Any, x: Any) -> Any:
         """Put the reduced axes back, with size 1, so that `reduced` lines up with `x`."""
         return reduced.reshape([1 if axis in self.axes else n for axis, n in enumerate(x.shape)])
@@ -32,10 +36,10 @@ class Sum(Reduction):
     name = "sum"
 
     def forward(self, x: Any) -> Any:
-        return np.add.reduce(x, self.axes, keepdims=self.keepdims)
+        return self.reduce(np.add, x)
 
     def backward(self, grad: Any, out: Any, x: Any) -> Any:
-        return BroadcastTo(x.shape)(self.restore(grad, x))
+        return BroadcastTo(x.shape)(self.restore(grad, x) if grad.ndim else grad)
 
 
 class Extreme(Reduction):
@@ -50,14 +54,14 @@ class Max(Extreme):
     name = "max"
 
     def forward(self, x: Any) -> Any:
-        return np.maximum.reduce(x, self.axes, keepdims=self.keepdims)
+        return self.reduce(np.maximum, x)
 
 
 class Min(Extreme):
     name = "min"
 
     def forward(self, x: Any) -> Any:
-        return np.minimum.reduce(x, self.axes, keepdims=self.keepdims)
+        return self.reduce(np.minimum, x)
 
 
 class Argmax(Reduction):
@@ -83,11 +87,14 @@ class Cumsum(Operation):
 def _widened(x: Any) -> Tensor:
     """`x` in a dtype that its sums fit in."""
     x = as_tensor(x)
-    return x if x.dtype.kind == "f" else x.astype(np.uint64 if x.dtype.kind == "u" else np.int64)
+    kind = x.array.dtype.kind
+    return x if kind == "f" else x.astype(np.uint64 if kind == "u" else np.int64)
 
 
 def _reduce(kind: type[Reduction], x: Tensor, axis: Any, keepdims: bool) -> Tensor:
-    axes = tuple(sorted(many_axes(axis, x.ndim, kind.name)))
+    axes = many_axes(axis, x.array.ndim, kind.name)
+    if len(axes) > 1:
+        axes = tuple(sorted(axes))
     if kind is not Sum and 0 in [x.shape[each] for each in axes]:
         raise ValueError(
             f"{kind.name} expected at least one element along axis {axis}, but got shape {x.shape}"
@@ -144,7 +151,7 @@ def all(x: Any, axis: Any = None, keepdims: bool = False) -> Tensor:
 
 
 def argmax(x: Any, axis: int | None = None, keepdims: bool = False) -> Tensor:
-    """The position of the first largest element along `axis`, or by default in the flattened `x`."""
+    """The position of the first largest element along `axis`, by default in the flattened `x`."""
     x = as_tensor(x)
     if axis is None:
         return argmax(x.reshape(-1), 0).reshape((1,) * x.ndim if keepdims else ())

@@ -1,4 +1,4 @@
-"""Cutting tensors into regular pieces, and putting pieces together. Each is the other's gradient."""
+"""Cutting tensors into regular pieces, and joining pieces. Each is the other's gradient."""
 
 from __future__ import annotations
 
