@@ -1,0 +1,30 @@
+"""Published recurrent cells, each written with the public API alone, to use and to copy.
+
+Each takes `(n_in, n_hidden, ...)` and runs in `nn.Recurrent`. In the equations, x is
+(batch, n_in), other vectors are (batch, n_hidden) unless a shape is given, σ is the sigmoid and ∘
+the elementwise product. Where several gates read "xW + hU + b", each has its own columns.
+"""
+
+from tinygrad_seq.cells.attention import AttentionDecoderCell
+from tinygrad_seq.cells.continuous import CfCCell
+from tinygrad_seq.cells.jordan import JordanCell
+from tinygrad_seq.cells.lstm import LayerNormLSTMCell, ONLSTMCell, PeepholeLSTMCell
+from tinygrad_seq.cells.minimal import IndRNNCell, MGUCell, MinGRUCell
+from tinygrad_seq.cells.spiking import LIFCell, Spike
+from tinygrad_seq.cells.xlstm import MLSTMCell, SLSTMCell
+
+__all__ = [
+    "AttentionDecoderCell",
+    "CfCCell",
+    "IndRNNCell",
+    "JordanCell",
+    "LIFCell",
+    "LayerNormLSTMCell",
+    "MGUCell",
+    "MLSTMCell",
+    "MinGRUCell",
+    "ONLSTMCell",
+    "PeepholeLSTMCell",
+    "SLSTMCell",
+    "Spike",
+]
