@@ -76,6 +76,7 @@ def propagate(
             raise RuntimeError(_released_message(node))
 
     found: dict[Variable, Any] = {}
+    inputs: Any
     mode = thread.mode
     was_recording = mode.recording
     try:
@@ -87,12 +88,24 @@ def propagate(
             for variable in made:
                 if sparse and variable in sparse:
                     _make_dense(variable, sparse.pop(variable), sums)
-                grad = sums.pop(variable, None)
-                arriving.append(grad)
+                arriving.append(grad := sums.pop(variable, None))
                 if variable.owner is not None if targets is None else variable in targets:
                     found[variable] = grad
 
-            results = _apply_rule(node, made, arriving, on_tensors, release)
+            operation = node.operation
+            inputs, out = _as_tensors(node, made[0]) if on_tensors else (node.arrays, node.out)
+            if isinstance(operation, Compound):
+                results = _through_compound(operation, inputs, made, arriving, release)
+            elif grad is None:
+                results = (None,) * len(inputs)
+            elif len(inputs) == 2:  # the usual cases are spelled out, because `*` is slow
+                results = operation.backward(grad, out, inputs[0], inputs[1])
+            elif len(inputs) == 1:
+                results = operation.backward(grad, out, inputs[0])
+            else:
+                results = operation.backward(grad, out, *inputs)
+            if type(results) is not tuple:
+                results = (results,)
 
             leaving: list[Any] = []
             for variable in node.inputs:
@@ -140,34 +153,11 @@ def _between(
     return needed, wanted
 
 
-def _apply_rule(
-    node: FunctionNode, outputs: list[Variable], arriving: list[Any], on_tensors: bool, release: bool
-) -> Sequence[Any]:
-    """What the rule of `node` gives for each input: a gradient, a lambda for one, or None."""
-    operation, inputs, out = node.operation, node.arrays, node.out
-    assert inputs is not None
-    if on_tensors:
-        inputs = [
-            kept if kept is variable else wrap(kept, variable)
-            for kept, variable in zip(inputs, node.inputs)
-        ]
-        out = None if out is None else wrap(out, outputs[0])
-
-    if isinstance(operation, Compound):
-        grads = {v.index: grad for v, grad in zip(outputs, arriving) if grad is not None}
-        if not grads:
-            results = [None] * len(inputs)
-        elif on_tensors:
-            results = _through_expansion(operation, inputs, grads)
-        else:
-            results = operation.backward(grads, *inputs)
-        if release:
-            operation.release()
-        return results
-    if arriving[0] is None:
-        return [None] * len(inputs)
-    results = operation.backward(arriving[0], out, *inputs)
-    return results if type(results) is tuple else (results,)
+def _as_tensors(node: FunctionNode, output: Variable) -> tuple[Any, Any]:
+    """What `node` kept, linked to the graph again, so that its rule is recorded."""
+    pairs = zip(node.arrays or (), node.inputs)
+    inputs = [kept if kept is variable else wrap(kept, variable) for kept, variable in pairs]
+    return inputs, None if node.out is None else wrap(node.out, output)
 
 
 def _fitted(grad: Any, variable: Variable) -> Any:
@@ -195,9 +185,25 @@ def _make_dense(variable: Variable, parts: list[SparseGradient], sums: dict[Vari
         sums[variable] = sums[variable] + grad if variable in sums else grad
 
 
+def _through_compound(
+    operation: Compound, inputs: Any, outputs: list[Variable], arriving: list[Any], release: bool
+) -> tuple[Any, ...]:
+    """The gradient of each input of an operation with several results."""
+    grads = {each.index: grad for each, grad in zip(outputs, arriving) if grad is not None}
+    if not grads:
+        results = [None] * len(inputs)
+    elif isinstance(next(iter(grads.values())), Tensor):
+        results = _through_expansion(operation, inputs, grads)
+    else:
+        results = operation.backward(grads, *inputs)
+    if release:
+        operation.release()
+    return tuple(results)
+
+
 def _through_expansion(
     operation: Compound, inputs: list[Tensor], grads: dict[int, Tensor]
-) -> list[Tensor | None]:
+) -> list[Any]:
     """Differentiate a compound operation by way of its primitives, so that this is recorded."""
     start = next_order()
     outs = operation.expand(*inputs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from tinygrad_seq import ops
@@ -10,15 +11,22 @@ if TYPE_CHECKING:
     from tinygrad_seq.autograd.tensor import Tensor
 
 
-def _method(name: str) -> Any:
-    """A method that calls `ops.<name>`, which does not exist yet when this class is made."""
+class _Method:
+    """Stands for `ops.<name>`, which does not exist yet when the class below is made.
 
-    def method(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        return getattr(ops, name)(self, *args, **kwargs)
+    On first use it puts that function in its own place, so that a method costs no extra call.
+    """
 
-    method.__name__ = name
-    method.__doc__ = f"See `ts.{name}`."
-    return method
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __set_name__(self, owner: type, attribute: str) -> None:
+        self.attribute = attribute
+
+    def __get__(self, tensor: Any, owner: type) -> Callable[..., Tensor]:
+        function = getattr(ops, self.name)
+        setattr(ArrayMethods, self.attribute, function)
+        return function.__get__(tensor, owner)
 
 
 class ArrayMethods:
@@ -26,83 +34,58 @@ class ArrayMethods:
 
     __hash__ = object.__hash__
 
-    def __add__(self, other: Any) -> Tensor:
-        return ops.add(self, other)
+    __add__ = _Method("add")
+    __sub__ = _Method("subtract")
+    __mul__ = _Method("multiply")
+    __truediv__ = _Method("divide")
+    __floordiv__ = _Method("floor_divide")
+    __mod__ = _Method("remainder")
+    __pow__ = _Method("power")
+    __matmul__ = _Method("matmul")
+    __and__ = _Method("bitwise_and")
+    __or__ = _Method("bitwise_or")
+    __xor__ = _Method("bitwise_xor")
+    __lt__ = _Method("less")
+    __le__ = _Method("less_equal")
+    __gt__ = _Method("greater")
+    __ge__ = _Method("greater_equal")
+    __neg__ = _Method("negative")
+    __abs__ = _Method("abs")
+    __invert__ = _Method("invert")
+    __getitem__ = _Method("index")
 
     def __radd__(self, other: Any) -> Tensor:
         return ops.add(other, self)
 
-    def __sub__(self, other: Any) -> Tensor:
-        return ops.subtract(self, other)
-
     def __rsub__(self, other: Any) -> Tensor:
         return ops.subtract(other, self)
-
-    def __mul__(self, other: Any) -> Tensor:
-        return ops.multiply(self, other)
 
     def __rmul__(self, other: Any) -> Tensor:
         return ops.multiply(other, self)
 
-    def __truediv__(self, other: Any) -> Tensor:
-        return ops.divide(self, other)
-
     def __rtruediv__(self, other: Any) -> Tensor:
         return ops.divide(other, self)
-
-    def __floordiv__(self, other: Any) -> Tensor:
-        return ops.floor_divide(self, other)
 
     def __rfloordiv__(self, other: Any) -> Tensor:
         return ops.floor_divide(other, self)
 
-    def __mod__(self, other: Any) -> Tensor:
-        return ops.remainder(self, other)
-
     def __rmod__(self, other: Any) -> Tensor:
         return ops.remainder(other, self)
-
-    def __pow__(self, other: Any) -> Tensor:
-        return ops.power(self, other)
 
     def __rpow__(self, other: Any) -> Tensor:
         return ops.power(other, self)
 
-    def __matmul__(self, other: Any) -> Tensor:
-        return ops.matmul(self, other)
-
     def __rmatmul__(self, other: Any) -> Tensor:
         return ops.matmul(other, self)
-
-    def __and__(self, other: Any) -> Tensor:
-        return ops.bitwise_and(self, other)
 
     def __rand__(self, other: Any) -> Tensor:
         return ops.bitwise_and(other, self)
 
-    def __or__(self, other: Any) -> Tensor:
-        return ops.bitwise_or(self, other)
-
     def __ror__(self, other: Any) -> Tensor:
         return ops.bitwise_or(other, self)
 
-    def __xor__(self, other: Any) -> Tensor:
-        return ops.bitwise_xor(self, other)
-
     def __rxor__(self, other: Any) -> Tensor:
         return ops.bitwise_xor(other, self)
-
-    def __lt__(self, other: Any) -> Tensor:
-        return ops.less(self, other)
-
-    def __le__(self, other: Any) -> Tensor:
-        return ops.less_equal(self, other)
-
-    def __gt__(self, other: Any) -> Tensor:
-        return ops.greater(self, other)
-
-    def __ge__(self, other: Any) -> Tensor:
-        return ops.greater_equal(self, other)
 
     def __eq__(self, other: Any) -> Any:
         return ops.equal(self, other) if ops.is_numeric(other) else NotImplemented
@@ -110,20 +93,8 @@ class ArrayMethods:
     def __ne__(self, other: Any) -> Any:
         return ops.not_equal(self, other) if ops.is_numeric(other) else NotImplemented
 
-    def __neg__(self) -> Tensor:
-        return ops.negative(self)
-
-    def __pos__(self) -> Any:
-        return self
-
-    def __abs__(self) -> Tensor:
-        return ops.abs(self)
-
-    def __invert__(self) -> Tensor:
-        return ops.invert(self)
-
-    def __getitem__(self, key: Any) -> Tensor:
-        return ops.index(self, key)
+    def __pos__(self) -> Tensor:
+        return ops.copy(self)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
         return ops.call_ufunc(ufunc, method, args, kwargs)
@@ -155,51 +126,53 @@ class ArrayMethods:
 
     ravel = flatten
     permute = transpose
-    unsqueeze = _method("expand_dims")
-    clamp = _method("clip")
-    pow = _method("power")
+    unsqueeze = _Method("expand_dims")
+    clamp = _Method("clip")
+    pow = _Method("power")
 
-    abs = _method("abs")
-    all = _method("all")
-    any = _method("any")
-    argmax = _method("argmax")
-    argmin = _method("argmin")
-    astype = _method("astype")
-    broadcast_to = _method("broadcast_to")
-    clip = _method("clip")
-    cos = _method("cos")
-    cumsum = _method("cumsum")
-    detach = _method("detach")
-    dot = _method("dot")
-    exp = _method("exp")
-    expand_dims = _method("expand_dims")
-    expm1 = _method("expm1")
-    flip = _method("flip")
-    floor = _method("floor")
-    log = _method("log")
-    log1p = _method("log1p")
-    log_softmax = _method("log_softmax")
-    logaddexp = _method("logaddexp")
-    logsumexp = _method("logsumexp")
-    matmul = _method("matmul")
-    max = _method("max")
-    maximum = _method("maximum")
-    mean = _method("mean")
-    min = _method("min")
-    minimum = _method("minimum")
-    relu = _method("relu")
-    roll = _method("roll")
-    sigmoid = _method("sigmoid")
-    sign = _method("sign")
-    sin = _method("sin")
-    softmax = _method("softmax")
-    split = _method("split")
-    sqrt = _method("sqrt")
-    square = _method("square")
-    squeeze = _method("squeeze")
-    std = _method("std")
-    sum = _method("sum")
-    swapaxes = _method("swapaxes")
-    take_along_axis = _method("take_along_axis")
-    tanh = _method("tanh")
-    var = _method("var")
+    abs = _Method("abs")
+    all = _Method("all")
+    any = _Method("any")
+    argmax = _Method("argmax")
+    argmin = _Method("argmin")
+    astype = _Method("astype")
+    broadcast_to = _Method("broadcast_to")
+    clip = _Method("clip")
+    clone = _Method("copy")
+    copy = _Method("copy")
+    cos = _Method("cos")
+    cumsum = _Method("cumsum")
+    detach = _Method("detach")
+    dot = _Method("dot")
+    exp = _Method("exp")
+    expand_dims = _Method("expand_dims")
+    expm1 = _Method("expm1")
+    flip = _Method("flip")
+    floor = _Method("floor")
+    log = _Method("log")
+    log1p = _Method("log1p")
+    log_softmax = _Method("log_softmax")
+    logaddexp = _Method("logaddexp")
+    logsumexp = _Method("logsumexp")
+    matmul = _Method("matmul")
+    max = _Method("max")
+    maximum = _Method("maximum")
+    mean = _Method("mean")
+    min = _Method("min")
+    minimum = _Method("minimum")
+    relu = _Method("relu")
+    roll = _Method("roll")
+    sigmoid = _Method("sigmoid")
+    sign = _Method("sign")
+    sin = _Method("sin")
+    softmax = _Method("softmax")
+    split: Any = _Method("split")
+    sqrt = _Method("sqrt")
+    square = _Method("square")
+    squeeze = _Method("squeeze")
+    std = _Method("std")
+    sum = _Method("sum")
+    swapaxes = _Method("swapaxes")
+    take_along_axis = _Method("take_along_axis")
+    tanh = _Method("tanh")
+    var = _Method("var")

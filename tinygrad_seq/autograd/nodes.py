@@ -123,7 +123,9 @@ def functions_behind(
             continue
         if node not in outputs:
             outputs[node] = [variable]
-            stack += node.inputs
+            for each in node.inputs:
+                if each.creator is not None:
+                    stack.append(each)
         elif variable not in outputs[node]:
             outputs[node].append(variable)
     return outputs

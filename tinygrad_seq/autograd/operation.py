@@ -95,15 +95,18 @@ def apply(operation: Operation, inputs: Sequence[Tensor]) -> Tensor:
     """Compute an operation's result and, if a gradient may be wanted, record it in the graph."""
     mode = thread.mode
     arrays = []
-    needs_gradient = False
+    variables: list[Any] = []
+    needs_gradient = has_constants = False
     for tensor in inputs:
         arrays.append(tensor.array)
-        if tensor.node is not None and tensor.node.requires_grad:
+        variables.append(variable := tensor.node)
+        if variable is None:
+            has_constants = True
+        elif variable.requires_grad:
             needs_gradient = mode.recording
 
     try:
-        out = None if mode.trace is None else mode.trace.intercept(operation, inputs, mode)
-        if out is None:
+        if mode.trace is None or (out := mode.trace.intercept(operation, inputs, mode)) is None:
             out = operation.forward(*arrays)
         elif not out.trace.recorded:
             needs_gradient = False
@@ -112,56 +115,61 @@ def apply(operation: Operation, inputs: Sequence[Tensor]) -> Tensor:
         raise
 
     if needs_gradient and operation.differentiable and out.dtype.kind == "f":
-        result = wrap(out, Variable(out, _record(operation, inputs, arrays, out, mode), True))
+        if has_constants:  # which get their variable nodes only now
+            variables = list(map(Tensor.variable, inputs))
+        node = FunctionNode(operation, variables, arrays, out, mode.source or caller(3), mode.scope)
+        # A small elementwise operation has nothing to gain from letting go.
+        if out.size > SMALL or not operation.elementwise:
+            _let_go(node, arrays)
+        result = wrap(out, Variable(out, node, True))
     else:
         result = wrap(out)
-        if type(inputs[0]) is WeakTensor and all(type(each) is WeakTensor for each in inputs):
+        if type(inputs[0]) is WeakTensor and set(map(type, inputs)) == {WeakTensor}:
             result.__class__ = WeakTensor
-    for observer in mode.observers:
-        observer.on_forward(operation, inputs, result)
+    if mode.observers:
+        for observer in mode.observers:
+            observer.on_forward(operation, inputs, result)
     return result
 
 
 def apply_compound(operation: Compound, inputs: Sequence[Tensor]) -> list[Tensor]:
     """Like `apply`, for an operation with several results."""
+    mode = thread.mode
     arrays = [tensor.array for tensor in inputs]
     outs = operation.forward(*arrays)
     results = []
     node = None
     for index, out in enumerate(outs):
-        if operation.carries_gradient(index):
-            node = node or _record(operation, inputs, arrays, None, thread.mode)
-            results.append(wrap(out, Variable(out, node, True, index)))
-        else:
+        if not operation.carries_gradient(index):
             results.append(wrap(out))
+            continue
+        if node is None:
+            variables = [tensor.variable() for tensor in inputs]
+            source = mode.source or caller()
+            node = FunctionNode(operation, variables, arrays, None, source, mode.scope)
+            _let_go(node, arrays)
+        results.append(wrap(out, Variable(out, node, True, index)))
     return results
 
 
-def _record(
-    operation: Operation, inputs: Sequence[Tensor], arrays: list[Any], out: Any, mode: Mode
-) -> FunctionNode:
-    variables = []
-    for tensor in inputs:
-        variables.append(tensor.node or tensor.variable())
-    # A small elementwise operation has nothing to gain from letting go.
-    if not (operation.elementwise and out.size <= SMALL):
-        reads_inputs, reads_output, reads_other = _READS[operation.keeps]
-        if not reads_output:
-            out = None
-        if not reads_inputs:
-            for index, variable in enumerate(variables):
-                needed = reads_other and variables[1 - index].requires_grad
-                # Leaves and constants are kept so that pictures can recompute the rest.
-                if not needed and variable.creator is not None:
-                    arrays[index] = variable
-    return FunctionNode(operation, variables, arrays, out, mode.source or caller(3), mode.scope)
+def _let_go(node: FunctionNode, arrays: list[Any]) -> None:
+    """Drop the node's hold on the arrays that its rule does not read."""
+    reads_inputs, reads_output, reads_other = _READS[node.operation.keeps._value_]
+    if not reads_output:
+        node.out = None
+    if not reads_inputs:
+        for index, variable in enumerate(node.inputs):
+            needed = reads_other and node.inputs[1 - index].requires_grad
+            # Leaves and constants are kept so that pictures can recompute the rest.
+            if not needed and variable.creator is not None:
+                arrays[index] = variable
 
 
 # Arithmetic on flags is slow, so it is done once.
-_READS = {
-    keeps: (Keeps.INPUTS in keeps, Keeps.OUTPUT in keeps, Keeps.OTHER_INPUT in keeps)
+_READS = [
+    (Keeps.INPUTS in keeps, Keeps.OUTPUT in keeps, Keeps.OTHER_INPUT in keeps)
     for keeps in map(Keeps, range(8))
-}
+]
 
 
 def _explain_failure(operation: Operation, arrays: list[Any]) -> None:

@@ -34,10 +34,13 @@ _hidden = _HiddenFiles()
 
 def caller(skip: int = 1) -> Source:
     """The innermost line on the stack that is the user's, at least `skip` frames up."""
-    frame = sys._getframe(skip)
-    while _hidden[frame.f_code.co_filename] and frame.f_back is not None:
-        frame = frame.f_back
-    return frame.f_code, frame.f_lasti
+    try:
+        frame = sys._getframe(skip)
+    except ValueError:  # the stack is not that deep
+        frame = sys._getframe()
+    while _hidden[(code := frame.f_code).co_filename] and (outer := frame.f_back) is not None:
+        frame = outer
+    return code, frame.f_lasti
 
 
 class Line(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Any, NoReturn, Self
 
 import numpy as np
 
-from tinygrad_seq import ops
+from tinygrad_seq import autograd, ops
 from tinygrad_seq.autograd.methods import ArrayMethods
 from tinygrad_seq.autograd.mode import thread
 from tinygrad_seq.autograd.nodes import Variable
@@ -134,9 +134,7 @@ class Tensor(ArrayMethods):
             retain_graph: keep the saved values, for another backward pass.
             create_graph: record this pass too, so that `.grad` can be differentiated.
         """
-        from tinygrad_seq.autograd.gradients import backward
-
-        backward(self, grad, retain_graph, create_graph)
+        autograd.gradients.backward(self, grad, retain_graph, create_graph)
 
     def retain_grad(self) -> Self:
         """Have `backward` fill this tensor's `.grad` even though it is not a leaf."""

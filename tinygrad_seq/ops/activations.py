@@ -12,7 +12,7 @@ from tinygrad_seq.autograd.tensor import Tensor
 from tinygrad_seq.ops.convert import Elementwise, as_floating, promote
 from tinygrad_seq.ops.elementary import erfc, exp, log, sqrt
 from tinygrad_seq.ops.reductions import below_peak
-from tinygrad_seq.ops.selection import as_condition, where
+from tinygrad_seq.ops.selection import as_mask, where
 
 
 class Tanh(Elementwise):
@@ -32,7 +32,7 @@ class Sigmoid(Elementwise):
 
     @np.errstate(over="ignore")  # 1 / ∞ is the right answer
     def forward(self, x: Any) -> Any:
-        return 1 / (1 + np.exp(-x))
+        return np.reciprocal(1 + np.exp(-x))
 
     def backward(self, grad: Any, out: Any, x: Any) -> Any:
         return grad * (out * (1 - out))
@@ -94,7 +94,7 @@ def relu(x: Any) -> Tensor:
 
 def leaky_relu(x: Any, negative_slope: float = 0.01) -> Tensor:
     """`x` where it is positive, and `negative_slope * x` elsewhere."""
-    x = as_floating(x)
+    x = as_floating(x, beside=(negative_slope,))
     return where(x > 0, x, negative_slope * x)
 
 
@@ -148,7 +148,7 @@ def _masked(x: Any, mask: Any) -> Tensor:
     x = as_floating(x)
     if mask is None:
         return x
-    mask = as_condition(mask)
+    mask = as_mask(mask, "softmax")
     if mask.ndim > x.ndim or any(m not in (1, n) for m, n in zip(mask.shape[::-1], x.shape[::-1])):
         raise ValueError(
             f"softmax expected a mask that broadcasts to {x.shape}, but got {mask.shape}; "
@@ -164,7 +164,7 @@ def _total(weights: Tensor, axis: Any) -> Tensor:
 
 def layer_norm(x: Any, eps: float = 1e-5, *, weight: Any = None, bias: Any = None) -> Tensor:
     """Give the last axis mean 0 and variance 1, then scale by `weight` and add `bias`."""
-    x = as_floating(x)
+    x = as_floating(x, beside=(weight, bias))
     centred = x - x.mean(-1, keepdims=True)
     y = centred * (1 / sqrt((centred**2).mean(-1, keepdims=True) + eps))
     if weight is not None:

@@ -12,8 +12,10 @@ from typing import Any
 
 import numpy as np
 
+from tinygrad_seq import ops
 from tinygrad_seq.autograd.mode import thread
 from tinygrad_seq.autograd.operation import Operation, apply
+from tinygrad_seq.autograd.placeholder import Placeholder
 from tinygrad_seq.autograd.tensor import Tensor, WeakTensor, wrap
 from tinygrad_seq.native import memory
 
@@ -39,7 +41,23 @@ class Cast(Elementwise):
 
 def astype(x: Any, dtype: Any) -> Tensor:
     """`x` with another dtype. The gradient passes between floating dtypes."""
-    return as_tensor(x, np.dtype(dtype))
+    cast = as_tensor(x, as_dtype(dtype))
+    return unchanged(cast) if cast is x else cast
+
+
+def unchanged(x: Tensor) -> Tensor:
+    """The result of an operation that had nothing to do: `x`, but outside the graph in no_grad."""
+    if thread.mode.recording or not (x.requires_grad or isinstance(x.array, Placeholder)):
+        return x
+    return ops.copy(x)
+
+
+def as_dtype(dtype: Any) -> np.dtype:
+    """`dtype` as one that a tensor can have, in native byte order."""
+    dtype = np.dtype(dtype)
+    if dtype.kind not in "biuf":
+        raise TypeError(f"a tensor's dtype must be boolean, integer or floating, but got {dtype}")
+    return dtype if dtype.isnative else np.dtype(dtype.type)
 
 
 def to_array(data: Any, dtype: Any = None) -> Any:
@@ -50,11 +68,7 @@ def to_array(data: Any, dtype: Any = None) -> Any:
             f"a tensor holds booleans, integers or floats, but got {type(data).__name__} data of "
             f"dtype {array.dtype}; convert it to real numbers first"
         )
-    dtype = array.dtype if dtype is None else np.dtype(dtype)
-    if dtype.kind not in "biuf":
-        raise TypeError(f"a tensor's dtype must be boolean, integer or floating, but got {dtype}")
-    if not dtype.isnative:
-        dtype = dtype.newbyteorder()
+    dtype = as_dtype(array.dtype if dtype is None else dtype)
     # NumPy's scalars compute several times faster than its 0-d arrays.
     return memory.copy(array, dtype) if array.ndim else array.astype(dtype)[()]
 
@@ -73,6 +87,7 @@ def as_tensor(value: Any, dtype: np.dtype | None = None) -> Tensor:
 
 
 _PYTHON_SCALARS = (float, int, bool)
+_SCALARS = {*_PYTHON_SCALARS, np.float32, np.float64}
 
 
 def is_numeric(value: Any) -> bool:
@@ -80,11 +95,12 @@ def is_numeric(value: Any) -> bool:
     return isinstance(value, (Tensor, int, float, np.ndarray, np.generic, list, tuple))
 
 
-def as_floating(value: Any) -> Tensor:
-    """`value` as a floating Tensor."""
+def as_floating(value: Any, beside: Sequence[Any] = ()) -> Tensor:
+    """`value` as a floating Tensor. If it is not one, any Tensors `beside` it decide the dtype."""
     if isinstance(value, Tensor) and value.array.dtype.kind == "f":
         return value
-    return promote_all([value], floating=True)[0]
+    others = [each for each in beside if isinstance(each, Tensor)]
+    return promote_all([value, *others], floating=True)[0]
 
 
 def promote(a: Any, b: Any, floating: bool = False) -> Sequence[Tensor]:
@@ -95,11 +111,17 @@ def promote(a: Any, b: Any, floating: bool = False) -> Sequence[Tensor]:
             if isinstance(b, Tensor):
                 if b.array.dtype is dtype:
                     return a, b
-            elif type(b) in _PYTHON_SCALARS and type(a) is not WeakTensor:
-                return a, wrap(dtype.type(b))
-    elif type(a) in _PYTHON_SCALARS and type(b) is Tensor and b.array.dtype.kind == "f":
-        return wrap(b.array.dtype.type(a)), b
+            elif type(b) in _SCALARS and type(a) is not WeakTensor:
+                return a, _constant(b, a.array)
+    elif type(a) in _SCALARS and type(b) is Tensor and b.array.dtype.kind == "f":
+        return _constant(a, b.array), b
     return promote_all((a, b), floating)
+
+
+def _constant(number: Any, partner: Any) -> Tensor:
+    """`number` in its partner's dtype. Beside an array, a 0-d array is faster than a scalar."""
+    dtype = partner.dtype
+    return wrap(np.array(number, dtype) if type(partner) is np.ndarray else dtype.type(number))
 
 
 def promote_all(values: Sequence[Any], floating: bool = False) -> list[Tensor]:

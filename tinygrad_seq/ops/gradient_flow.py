@@ -49,6 +49,11 @@ DETACH = Detach("detach")
 HOLD = Detach("hold")
 
 
+def copy(x: Any) -> Tensor:
+    """The same values and gradient, in a tensor that a later update of `x` leaves alone."""
+    return apply(IDENTITY, (as_tensor(x),))
+
+
 def detach(state: Any) -> Any:
     """The same values with no history. Takes a tensor or nested tensors."""
     return tree_map(lambda x: apply(DETACH, (x,)) if isinstance(x, Tensor) else x, state)

@@ -2,53 +2,88 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
 import numpy as np
 
-from tinygrad_seq.autograd.operation import apply
+from tinygrad_seq.autograd.operation import Shape, apply
 from tinygrad_seq.autograd.placeholder import Placeholder
 from tinygrad_seq.autograd.tensor import Tensor, wrap
-from tinygrad_seq.ops.convert import as_tensor
+from tinygrad_seq.ops.convert import as_tensor, unchanged
 from tinygrad_seq.ops.gathering import checked_index, gather
 from tinygrad_seq.ops.shape import broadcast_to, moveaxis, reshape
 from tinygrad_seq.ops.slicing import Slice
+
+_BOUNDS = {int, type(None)}
 
 
 def index(x: Any, key: Any) -> Tensor:
     """`x[key]`, for any key that NumPy takes."""
     x = as_tensor(x)
-    parts = [_normalised(part) for part in (key if isinstance(key, tuple) else (key,))]
-    has_arrays = any(isinstance(part, Tensor) for part in parts)
+    key = key if isinstance(key, tuple) else (key,)
+    plain = _plain(key)
+    if plain is not None:
+        return _sliced(x, *_plain_plan(x.array.shape, plain))
+    parts = [_normalised(part) for part in key]
+    operation, shape, picks = _plan(x.shape, parts)
+    x = _sliced(x, operation, shape)
+    if not picks:
+        return x
     # Beside an array, NumPy treats an integer as one more array.
     picking = [n for n, part in enumerate(parts) if isinstance(part, (Tensor, int))]
+    return _pick(x, picks, in_place=picking[-1] - picking[0] + 1 == len(picking))
 
+
+def _sliced(x: Tensor, operation: Slice | None, shape: Shape) -> Tensor:
+    x = unchanged(x) if operation is None else apply(operation, (x,))
+    return x if x.array.shape == shape else reshape(x, shape)
+
+
+def _plain(key: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """A hashable form of `key`, if it holds only Python's integers, their slices, None and `...`."""
+    parts = []
+    for part in key:
+        if type(part) is slice:
+            part = part.start, part.stop, part.step
+            if not _BOUNDS.issuperset(map(type, part)):
+                return None
+        elif not (type(part) is int or part is None or part is Ellipsis):
+            return None
+        parts.append(part)
+    return tuple(parts)
+
+
+@functools.lru_cache(maxsize=1024)
+def _plain_plan(shape: Shape, key: tuple[Any, ...]) -> tuple[Slice | None, Shape]:
+    return _plan(shape, [slice(*part) if type(part) is tuple else part for part in key])[:2]
+
+
+def _plan(sizes: Shape, parts: list[Any]) -> tuple[Slice | None, Shape, dict[int, Tensor]]:
+    """The slice to take, its shape with the new axes, and the arrays that index axes of that."""
+    has_arrays = any(isinstance(part, Tensor) for part in parts)
     window: list[int | range] = []
-    shape: list[int] = []  # after slicing, with the new axes
-    picks: dict[int, Tensor] = {}  # by position in `shape`
-    for part in _without_ellipsis(parts, x):
+    shape: list[int] = []
+    picks: dict[int, Tensor] = {}
+    for part in _without_ellipsis(parts, sizes):
         if part is None:
             shape.append(1)
         elif isinstance(part, slice):
-            window.append(range(x.shape[len(window)])[part])
-            shape.append(len(window[-1]))  # type: ignore[arg-type]
+            taken = range(sizes[len(window)])[part]
+            window.append(taken)
+            shape.append(len(taken))
         elif isinstance(part, int) and not has_arrays:
-            window.append(_position(part, len(window), x))
+            window.append(_position(part, len(window), sizes))
         else:
             part = as_tensor(part)
-            sizes = x.shape[len(window) : len(window) + _axes_used(part)]
-            window += map(range, sizes)
-            for size, positions in zip(sizes or (1,), _positions(part, sizes)):
+            indexed = sizes[len(window) : len(window) + _axes_used(part)]
+            window += map(range, indexed)
+            for size, positions in zip(indexed or (1,), _positions(part, indexed)):
                 picks[len(shape)] = positions
                 shape.append(size)
-
-    if window != list(map(range, x.shape)):
-        x = apply(Slice(tuple(window)), (x,))
-    x = reshape(x, tuple(shape))
-    if not picks:
-        return x
-    return _pick(x, picks, in_place=picking[-1] - picking[0] + 1 == len(picking))
+    whole = window == list(map(range, sizes))
+    return None if whole else Slice(tuple(window)), tuple(shape), picks
 
 
 def _normalised(part: Any) -> Any:
@@ -72,21 +107,21 @@ def _axes_used(part: Any) -> int:
     return part.ndim if isinstance(part, Tensor) and part.dtype.kind == "b" else 1
 
 
-def _without_ellipsis(parts: list[Any], x: Tensor) -> list[Any]:
-    left = x.ndim - sum(map(_axes_used, parts))
+def _without_ellipsis(parts: list[Any], shape: Shape) -> list[Any]:
+    left = len(shape) - sum(map(_axes_used, parts))
     ellipses = [n for n, part in enumerate(parts) if part is Ellipsis]
     if left < 0:
-        raise IndexError(f"shape {x.shape} has {x.ndim} axes, but {x.ndim - left} were indexed")
+        raise IndexError(f"shape {shape} has {len(shape)} axes, but {len(shape) - left} were indexed")
     if len(ellipses) > 1:
         raise IndexError("an index can have only one `...`")
     at = ellipses[0] if ellipses else len(parts)
     return [*parts[:at], *[slice(None)] * left, *parts[at + 1 :]]
 
 
-def _position(part: int, axis: int, x: Tensor) -> int:
-    if not -x.shape[axis] <= part < x.shape[axis]:
-        raise IndexError(f"index {part} is out of range for axis {axis} of shape {x.shape}")
-    return part % x.shape[axis]
+def _position(part: int, axis: int, shape: Shape) -> int:
+    if not -shape[axis] <= part < shape[axis]:
+        raise IndexError(f"index {part} is out of range for axis {axis} of shape {shape}")
+    return part % shape[axis]
 
 
 def _positions(part: Tensor, sizes: tuple[int, ...]) -> list[Tensor]:

@@ -11,7 +11,7 @@ from tinygrad_seq.ops.convert import as_floating, as_tensor, promote
 from tinygrad_seq.ops.elementary import exp, log
 from tinygrad_seq.ops.gathering import checked_index, gather
 from tinygrad_seq.ops.reductions import below_peak
-from tinygrad_seq.ops.selection import as_condition, maximum, where
+from tinygrad_seq.ops.selection import as_mask, maximum, where
 from tinygrad_seq.ops.shape import broadcast_to
 
 
@@ -87,7 +87,7 @@ def _spread(loss: str, mask: Any, shape: Shape) -> Tensor | None:
     """`mask`, which lines up with the leading axes, repeated to `shape`."""
     if mask is None:
         return None
-    mask = as_condition(mask)
+    mask = as_mask(mask, loss)
     if mask.ndim > len(shape) or any(m not in (1, n) for m, n in zip(mask.shape, shape)):
         raise ValueError(
             f"{loss} expected a mask that matches the leading axes of {shape}, but got "

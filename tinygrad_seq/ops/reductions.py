@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -122,12 +123,17 @@ def mean(x: Any, axis: Any = None, keepdims: bool = False) -> Tensor:
 def var(x: Any, axis: Any = None, keepdims: bool = False, *, ddof: int = 0) -> Tensor:
     """The variance along `axis`. As in NumPy, it divides by the count minus `ddof`."""
     x = as_floating(x)
-    return sum((x - mean(x, axis, True)) ** 2, axis, keepdims) / (_count(x, axis, "var") - ddof)
+    if x.dtype.itemsize < 4:
+        return var(x.astype(np.float32), axis, keepdims, ddof=ddof).astype(x.dtype)
+    freedom = builtins.max(_count(x, axis, "var") - ddof, 0)
+    return sum((x - mean(x, axis, True)) ** 2, axis, keepdims) / freedom
 
 
 def std(x: Any, axis: Any = None, keepdims: bool = False, *, ddof: int = 0) -> Tensor:
-    """The square root of `var`."""
-    return sqrt(var(x, axis, keepdims, ddof=ddof))
+    """The square root of `var`. Where all the elements are equal, its gradient is 0."""
+    variance = var(x, axis, keepdims, ddof=ddof)
+    flat = variance == 0
+    return where(flat, 0, sqrt(where(flat, 1, variance)))
 
 
 def max(x: Any, axis: Any = None, keepdims: bool = False) -> Tensor:

@@ -11,8 +11,9 @@ import numpy as np
 
 from tinygrad_seq.autograd.mode import override
 from tinygrad_seq.autograd.operation import Keeps, apply
+from tinygrad_seq.autograd.placeholder import Placeholder
 from tinygrad_seq.autograd.tensor import Tensor
-from tinygrad_seq.ops.convert import Elementwise, as_tensor, promote
+from tinygrad_seq.ops.convert import Elementwise, as_tensor, promote, promote_all, unchanged
 
 
 @dataclass(eq=False, repr=False, slots=True)
@@ -73,8 +74,9 @@ INVERT = Logical("invert", operator.invert)
 
 
 def _comparable(a: Any, b: Any) -> Sequence[Tensor]:
-    if any(isinstance(each, Tensor) and each.dtype.kind == "f" for each in (a, b)):
-        return promote(a, b)
+    for each in (a, b):
+        if isinstance(each, Tensor) and each.array.dtype.kind == "f":
+            return promote(a, b)
     # Float32 would confuse large integers with their neighbours.
     with override(default_float=np.dtype(np.float64)):
         try:
@@ -138,6 +140,20 @@ def as_condition(x: Any) -> Tensor:
     return as_tensor(x, np.dtype(bool))
 
 
+def as_mask(mask: Any, operation: str) -> Tensor:
+    """`mask` as booleans. Weights, or the 0 and −∞ of an additive mask, would be misread."""
+    mask = as_tensor(mask)
+    values = mask.array
+    if values.dtype.kind == "f" and not isinstance(values, Placeholder):
+        others = np.extract((values != 0) & (values != 1), values)
+        if others.size:
+            raise ValueError(
+                f"{operation} expected a mask of booleans, or of zeros and ones, but it holds "
+                f"{others[0]}. Make it true where an entry counts. To weight entries, multiply."
+            )
+    return as_condition(mask)
+
+
 def where(condition: Any, a: Any, b: Any) -> Tensor:
     """`a` where `condition` holds, and `b` elsewhere."""
     return apply(WHERE, (as_condition(condition), *promote(a, b)))
@@ -155,9 +171,10 @@ def minimum(a: Any, b: Any) -> Tensor:
 
 def clip(x: Any, min: Any = None, max: Any = None) -> Tensor:
     """`x`, kept between `min` and `max`. At a bound, the gradient goes to `x`."""
-    x = as_tensor(x)
+    if not isinstance(x, Tensor):
+        x = promote_all([each for each in (x, min, max) if each is not None])[0]
     if min is not None:
         x = where(x < min, min, x)
     if max is not None:
         x = where(x > max, max, x)
-    return x
+    return unchanged(x)

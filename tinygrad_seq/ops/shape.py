@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 from tinygrad_seq.autograd.operation import Operation, Shape, apply
 from tinygrad_seq.autograd.tensor import Tensor
 from tinygrad_seq.ops.axes import integers, many_axes, one_axis
-from tinygrad_seq.ops.convert import as_tensor
+from tinygrad_seq.ops.convert import as_tensor, unchanged
 
 
 @dataclass(unsafe_hash=True, slots=True)
@@ -54,29 +55,35 @@ class BroadcastTo(Operation):
 
 def reshape(x: Any, shape: Any) -> Tensor:
     """The same elements in another shape. One size may be −1, for whatever is left."""
-    x, asked = as_tensor(x), integers(shape)
-    sizes = asked
+    x = as_tensor(x)
+    operation = _reshaping(x.array.shape, integers(shape))
+    return unchanged(x) if operation is None else apply(operation, (x,))
+
+
+@functools.lru_cache(maxsize=256)
+def _reshaping(shape: Shape, asked: Shape) -> Reshape | None:
+    count, sizes = math.prod(shape), asked
     if asked.count(-1) == 1 and 0 not in asked:
-        sizes = tuple([x.size // -math.prod(asked) if size == -1 else size for size in asked])
-    if math.prod(sizes) != x.size or min(sizes, default=0) < 0:
+        sizes = tuple([count // -math.prod(asked) if size == -1 else size for size in asked])
+    if math.prod(sizes) != count or min(sizes, default=0) < 0:
         raise ValueError(
-            f"reshape expected a shape with the {x.size} elements of {x.shape}, but got {asked}; "
+            f"reshape expected a shape with the {count} elements of {shape}, but got {asked}; "
             "check the sizes, or use -1 for one of them"
         )
-    return x if sizes == x.shape else apply(Reshape(sizes), (x,))
+    return None if sizes == shape else Reshape(sizes)
 
 
 def transpose(x: Any, axes: Any = None) -> Tensor:
     """`x` with its axes in the given order, by default reversed."""
     x = as_tensor(x)
-    unchanged = tuple(range(x.ndim))
-    order = unchanged[::-1] if axes is None else many_axes(axes, x.ndim, "transpose")
+    original = tuple(range(x.ndim))
+    order = original[::-1] if axes is None else many_axes(axes, x.ndim, "transpose")
     if len(order) != x.ndim:
         raise ValueError(
             f"transpose expected an order for all {x.ndim} axes of shape {x.shape}, but got "
             f"{axes}; to exchange two axes, use swapaxes"
         )
-    return x if order == unchanged else apply(Transpose(order), (x,))
+    return unchanged(x) if order == original else apply(Transpose(order), (x,))
 
 
 def swapaxes(x: Any, axis1: int, axis2: int) -> Tensor:
@@ -125,4 +132,4 @@ def broadcast_to(x: Any, shape: Any) -> Tensor:
             f"broadcast_to cannot stretch shape {x.shape} to {sizes}: counting from the last axis, "
             "each size must be equal or 1"
         )
-    return x if sizes == x.shape else apply(BroadcastTo(sizes), (x,))
+    return unchanged(x) if sizes == x.shape else apply(BroadcastTo(sizes), (x,))

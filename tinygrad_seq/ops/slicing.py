@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,17 +12,20 @@ from typing import Any
 import numpy as np
 
 from tinygrad_seq.autograd.backward import SparseGradient
+from tinygrad_seq.autograd.nodes import SMALL
 from tinygrad_seq.autograd.operation import Operation, Shape, apply
 from tinygrad_seq.autograd.tensor import Tensor
 from tinygrad_seq.native import memory
 from tinygrad_seq.ops.axes import integers, many_axes, one_axis
-from tinygrad_seq.ops.convert import as_tensor, promote_all
+from tinygrad_seq.ops.convert import as_tensor, promote_all, unchanged
 from tinygrad_seq.ops.selection import where
 
 # For each axis, the positions taken. An integer also drops its axis.
 Window = tuple[int | range, ...]
+REPEATING_MODES = ("edge", "reflect", "symmetric", "wrap")
 
 
+@functools.lru_cache(maxsize=1024)
 def as_key(window: Window) -> tuple[Any, ...]:
     """`window` as a NumPy index."""
     return tuple([part if isinstance(part, int) else _as_slice(part) for part in window])
@@ -42,7 +46,9 @@ class Slice(Operation):
     name = "slice"
 
     def forward(self, x: Any) -> Any:
-        return x[as_key(self.window)]
+        out = x[as_key(self.window)]
+        # The graph keeps small values for good, and a view would keep all of `x` with it.
+        return out.copy() if x.nbytes >= memory.POOLED_FROM and out.size <= SMALL else out
 
     def backward(self, grad: Any, out: Any, x: Any) -> Any:
         return SliceGradient(grad, self.window)
@@ -149,7 +155,7 @@ def split(x: Any, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
     """Cut `x` along `axis`: into a number of equal parts, or at the given positions."""
     x = as_tensor(x)
     cuts = indices_or_sections
-    cuts = int(cuts) if isinstance(cuts, (int, np.integer)) else integers(cuts)
+    cuts = integers(cuts) if np.iterable(cuts) else operator.index(cuts)
     return [apply(part, (x,)) for part in _parts(x.shape, cuts, axis)]
 
 
@@ -185,10 +191,10 @@ def roll(x: Any, shift: Any, axis: Any = None) -> Tensor:
         along = one_axis(along, x.ndim, "roll")
         if x.shape[along] and by % x.shape[along]:
             x = concatenate(split(x, [-by % x.shape[along]], along)[::-1], along)
-    return x
+    return unchanged(x)
 
 
-def pad(x: Any, pad_width: Any, mode: str = "constant", constant_values: Any = 0) -> Tensor:
+def pad(x: Any, pad_width: Any, mode: Any = "constant", constant_values: Any = 0) -> Tensor:
     """`x` with a border. As in NumPy, `pad_width` is `(before, after)`, or one pair per axis.
 
     `mode` is "constant", "edge", "reflect", "symmetric" or "wrap".
@@ -202,11 +208,12 @@ def pad(x: Any, pad_width: Any, mode: str = "constant", constant_values: Any = 0
             f"but got {pad_width}"
         )
     pairs = np.broadcast_to(widths, (x.ndim, 2)).tolist()
-    if mode in ("edge", "reflect", "symmetric", "wrap"):
+    if mode in REPEATING_MODES:
         for axis, pair in enumerate(pairs):
             if any(pair):
-                x = x[(*[slice(None)] * axis, np.pad(np.arange(x.shape[axis]), pair, mode))]  # type: ignore[call-overload]
-        return x
+                sources = np.pad(np.arange(x.shape[axis]), pair, mode)
+                x = x[(*[slice(None)] * axis, sources)]
+        return unchanged(x)
     if mode != "constant" or np.ndim(constant_values):
         raise ValueError(
             'pad expected mode "constant" with one value, "edge", "reflect", "symmetric" or '
