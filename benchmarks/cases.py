@@ -1,0 +1,154 @@
+"""What is compared with the peers, and the targets."""
+
+import math
+import random
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from benchmarks.frameworks import CHAIN
+
+
+class Shape(NamedTuple):
+    time: int
+    batch: int
+    inputs: int
+    hidden: int
+
+    def __str__(self):
+        return "x".join(map(str, self))
+
+
+SHAPES = {
+    "stream": Shape(200, 1, 8, 32),
+    "small": Shape(100, 32, 32, 64),
+    "long": Shape(1000, 8, 16, 64),
+    "medium": Shape(100, 32, 128, 256),
+    "large": Shape(50, 64, 512, 512),
+}
+GATES = {"RNN": 1, "LSTM": 4, "GRU": 3}
+CUSTOM = (
+    *("PeepholeLSTM", "LayerNormLSTM", "MGU", "IndRNN", "MinGRU", "ONLSTM"),
+    *("SLSTM", "MLSTM", "CfC", "LIF", "Jordan", "AttentionDecoder"),
+)
+# The least geometric mean of a suite's ratios. Each case carries its own least ratio.
+MEAN_TARGETS = {"classic": 3.0, "custom": 4.0, "forward": 1.0}
+TITLES = {
+    "classic": "RNN, LSTM and GRU, forward and backward",
+    "custom": "The cells of tinygrad_seq.cells, forward and backward",
+    "training": "Whole training steps of a two-layer language model",
+    "forward": "Forward only",
+    "stream": "One step of a stream",
+    "eager": "One eager operation, forward and backward",
+    "ragged": "Lengths uniform in 1 to T, forward and backward, against packed sequences",
+    "memory": "Peak memory, forward and backward",
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    """One row of a table."""
+
+    suite: str
+    work: str  # the function of each framework's module that does it
+    cell: str
+    shape: Shape
+    peers: tuple[str, ...] = ()
+    target: float | None = None  # the least ratio of the best peer's figure to ours
+    option: str = ""
+    count: int = 1  # how many of the things reported one call does
+    unit: str = "ms"
+
+    @property
+    def name(self):
+        label = next((name for name, shape in SHAPES.items() if shape == self.shape), self.shape)
+        parts = (self.cell, label if self.work != "eager" else "", self.option)
+        return " ".join(str(part) for part in parts if part)
+
+
+def suite_cases(suite, shapes=None):
+    """The cases of `suite`. `shapes` replaces the usual ones, where a suite has a choice."""
+
+    def grid(work, cells, usual, peers, target=None):
+        chosen = shapes or [SHAPES[name] for name in usual]
+        return [Case(suite, work, cell, each, peers, target) for cell in cells for each in chosen]
+
+    torch, both, onnx = ("pytorch",), ("pytorch", "jax"), ("onnxruntime",)
+    first_four = list(SHAPES)[:4]
+    match suite:
+        case "classic":
+            return grid("gradients", GATES, SHAPES, both, 1.2)
+        case "custom":
+            return list(filter(_fits, grid("gradients", CUSTOM, first_four, both, 1.5)))
+        case "forward":
+            return grid("forward", ("LSTM", "GRU"), first_four, onnx)
+        case "ragged":
+            return grid("ragged", ("LSTM", "GRU"), ("small", "long", "medium"), torch, 3.0)
+        case "training":  # `inputs` is the vocabulary, and the embedding is as wide as the layers
+            return [
+                Case(suite, "training", "LSTM", Shape(50, 50, 65, 128), torch, 1.5, "characters"),
+                Case(suite, "training", "GRU", Shape(50, 50, 65, 128), torch, 2.5, "characters"),
+                Case(suite, "training", "LSTM", Shape(20, 20, 10000, 200), torch, 1.3, "words"),
+            ]
+        case "stream":
+            return [
+                Case(suite, "stream", cell, Shape(100, 1, 32, 64), onnx, 1.0, count=100, unit="µs")
+                for cell in ("LSTM", "GRU")
+            ]
+        case "eager":
+            return [
+                Case(suite, "eager", "", Shape(CHAIN, 1, 1, n), torch, 1.3, name, 3 * CHAIN, "µs")
+                for name, n in (("scalars", 1), ("16 elements", 16))
+            ]
+        case "memory":
+            return [
+                Case(suite, "gradients", "LSTM", shape, torch, target, option, unit="MB")
+                for shape in shapes or [Shape(10000, 16, 32, 128)]
+                for option, target in (("", 1.5), ("checkpoint", 3.0))
+            ]
+    raise ValueError(f"expected a suite among {', '.join(TITLES)}, but got {suite!r}")
+
+
+def _fits(case):
+    """Every framework saves a matrix state at each step, so those cells leave out large shapes."""
+    time, batch, _, hidden = case.shape
+    return case.cell != "MLSTM" or time * batch * hidden**2 // math.gcd(hidden, 4) < 2e7
+
+
+def parse_shape(text):
+    """A shape from its name, or from four sizes such as `100x3x17x1000`."""
+    if text in SHAPES:
+        return SHAPES[text]
+    sizes = text.split("x")
+    if len(sizes) != 4 or not all(size.isdecimal() and int(size) > 0 for size in sizes):
+        raise ValueError(
+            f"expected a shape among {', '.join(SHAPES)}, or TIMExBATCHxINPUTSxHIDDEN in positive "
+            f"integers such as 100x3x17x1000, but got {text!r}"
+        )
+    return Shape(*map(int, sizes))
+
+
+def fresh_shapes(count, seed):
+    """Shapes that nothing was tuned to: odd sizes, powers of two, tiny batches, wide layers."""
+    draw = random.Random(seed)
+
+    def size(low, high):
+        n = round(math.exp(draw.uniform(math.log(low), math.log(high))))
+        return draw.choice([n | 1, 2 ** round(math.log2(n))])
+
+    shapes = []
+    while len(shapes) < count:
+        wide = len(shapes) % 4 == 3
+        batch = draw.randint(2, 5) if len(shapes) % 2 else size(6, 128)
+        shape = Shape(size(16, 512), batch, size(4, 256), 1000 if wide else size(16, 512))
+        if operations("LSTM", shape) <= operations("LSTM", SHAPES["medium"]):
+            shapes.append(shape)
+    return shapes
+
+
+def operations(cell, shape):
+    """Floating-point operations in the matrix products of a classic cell, forward and backward.
+
+    xW is needed forward and for W's gradient; hU forward, for U's gradient and for h's.
+    """
+    time, batch, inputs, hidden = shape
+    return 2 * time * batch * GATES[cell] * hidden * (2 * inputs + 3 * hidden)

@@ -1,0 +1,21 @@
+"""The same work in each framework. A module has one function for each `Case.work` that it does.
+
+Such a function takes the case and its arrays (weights and inputs), and returns a `Job` for each
+way of doing the work that might be the framework's best. Ours fills the arrays in.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+# The eager suite repeats `y = tanh(y * a + b)`, which is three operations.
+CHAIN = 100
+
+
+@dataclass
+class Job:
+    """One way to do a case's work."""
+
+    run: Callable[[], Any]  # the call that is timed
+    results: Callable[[], dict[str, Any]]  # does the work once more, and returns what to compare
+    setup: Callable[[], Any] = lambda: None  # comes before either, and is not timed

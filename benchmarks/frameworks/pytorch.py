@@ -1,0 +1,167 @@
+"""PyTorch: its built-in layers, and a loop with the work on the inputs hoisted."""
+
+import functools
+from types import SimpleNamespace
+
+import torch
+from torch.nn import functional
+from torch.nn.utils import rnn
+
+from benchmarks.cases import GATES
+from benchmarks.equations import CELLS, surrogate
+from benchmarks.frameworks import CHAIN, Job
+
+VERSION = torch.__version__
+THREADS = sorted({1, 2, torch.get_num_threads()})
+
+
+class Spike(torch.autograd.Function):
+    @staticmethod
+    def forward(context, v):
+        context.save_for_backward(v)
+        return (v > 0).to(v.dtype)
+
+    @staticmethod
+    def backward(context, grad):
+        return surrogate(grad, *context.saved_tensors)
+
+
+SAME_NAMES = ("zeros", "tanh", "sigmoid", "relu", "exp", "maximum", "clip", "lerp", "cumsum")
+LIBRARY = SimpleNamespace(
+    **{name: getattr(torch, name) for name in (*SAME_NAMES, "einsum", "where", "concatenate")},
+    logsigmoid=functional.logsigmoid,
+    spike=Spike.apply,
+    softmax=lambda x: x.softmax(-1),
+    split=lambda x, parts: x.chunk(parts, -1),
+    affine=lambda x, W, b: torch.addmm(b, x, W) if x.ndim == 2 else functional.linear(x, W.T, b),
+    layer_norm=lambda x, gain, bias=None: functional.layer_norm(x, gain.shape, gain, bias),
+)
+
+
+def on_each_thread_count(name, build):
+    """The job that `build` returns, once for each number of threads."""
+    return {
+        f"{name}, {n} thread{'s' * (n > 1)}": Job(
+            *build(), setup=functools.partial(torch.set_num_threads, n)
+        )
+        for n in THREADS
+    }
+
+
+def leaves(arrays):
+    return {name: torch.tensor(array, requires_grad=True) for name, array in arrays.items()}
+
+
+def built_in(cell, parameters, prefixes=("",)):
+    """PyTorch's own layer with our weights, and its parameters under our names."""
+    inputs, hidden = (len(parameters[prefixes[0] + name]) for name in "WU")
+    layer = getattr(torch.nn, cell)(inputs, hidden, len(prefixes))
+    named = {}
+    for depth, prefix in enumerate(prefixes):
+        for ours, theirs in (("W", "weight_ih"), ("U", "weight_hh"), ("b", "bias_ih")):
+            named[prefix + ours] = getattr(layer, f"{theirs}_l{depth}")
+            named[prefix + ours].data.copy_(torch.tensor(parameters[prefix + ours].T))
+        getattr(layer, f"bias_hh_l{depth}").requires_grad_(False).zero_()
+    return layer, named
+
+
+def differentiated(forward, parameters, layout=lambda grad: grad, unpack=lambda ys: ys):
+    """`run` and `results` for the gradient of the sum of `forward`'s squared outputs."""
+
+    def run():
+        for parameter in parameters.values():
+            parameter.grad = None
+        ys = forward()
+        (ys**2).sum().backward()
+        return ys
+
+    def results():
+        ys = unpack(run().detach())
+        return {"ys": ys, **{name: layout(each.grad) for name, each in parameters.items()}}
+
+    return run, results
+
+
+def gradients(case, arrays):
+    xs = torch.tensor(arrays["xs"])
+    context = {name: torch.tensor(array) for name, array in arrays["context"].items()}
+
+    def loop():
+        parameters = leaves(arrays["parameters"])
+
+        def forward():
+            cell = CELLS[case.cell]
+            step, inputs, state = cell(LIBRARY, parameters, xs, case.shape.hidden, **context)
+            ys = []
+            # With x[t] in place of unbind, each step's gradient would be a whole sequence.
+            for x in zip(*(each.unbind() for each in inputs)):
+                y, state = step(x, state)
+                ys.append(y)
+            return torch.stack(ys)
+
+        return differentiated(forward, parameters)
+
+    def fused():
+        layer, parameters = built_in(case.cell, arrays["parameters"])
+        return differentiated(lambda: layer(xs)[0], parameters, torch.t)
+
+    jobs = on_each_thread_count("built-in", fused) if case.cell in GATES else {}
+    return jobs | on_each_thread_count("loop", loop)
+
+
+def ragged(case, arrays):
+    # Packing and unpacking stay outside the timed call.
+    xs, lengths = torch.tensor(arrays["xs"]), torch.tensor(arrays["lengths"])
+    packed = rnn.pack_padded_sequence(xs, lengths, enforce_sorted=False)
+
+    def unpack(ys):
+        return rnn.pad_packed_sequence(packed._replace(data=ys), total_length=len(xs))[0]
+
+    def build():
+        layer, parameters = built_in(case.cell, arrays["parameters"])
+        return differentiated(lambda: layer(packed)[0].data, parameters, torch.t, unpack)
+
+    return on_each_thread_count("packed", build)
+
+
+def eager(case, arrays):
+    parameters = leaves(arrays["parameters"])
+    a, b = parameters["a"], parameters["b"]
+
+    def forward():
+        y = a
+        for _ in range(CHAIN):
+            y = torch.tanh(y * a + b)
+        return y
+
+    return on_each_thread_count("eager", lambda: differentiated(forward, parameters))
+
+
+def training(case, arrays):
+    tokens, weights = torch.tensor(arrays["tokens"]), arrays["parameters"]
+
+    def build():
+        layers, recurrent = built_in(case.cell, weights, ("first.", "second."))
+        outer = leaves({name: weights[name] for name in weights if name not in recurrent})
+        parameters = [*recurrent.values(), *outer.values()]
+        optimizer = torch.optim.Adam(parameters, fused=True)
+
+        def run():
+            optimizer.zero_grad()
+            ys, _ = layers(functional.embedding(tokens[:-1], outer["embedding"]))
+            logits = torch.addmm(outer["output.b"], ys.flatten(0, 1), outer["output.W"])
+            loss = functional.cross_entropy(logits, tokens[1:].flatten())
+            loss.backward()
+            torch.nn.utils.clip_grad_norm_(parameters, arrays["max_norm"], foreach=True)
+            optimizer.step()
+            return loss.item()
+
+        def results():
+            losses = [run() for _ in range(3)]
+            grads = {name: each.grad for name, each in outer.items()}
+            grads |= {name: each.grad.t() for name, each in recurrent.items()}
+            return {"losses": losses, **grads}
+
+        return run, results
+
+    return on_each_thread_count("built-in, fused Adam", build)
