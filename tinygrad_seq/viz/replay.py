@@ -1,0 +1,128 @@
+"""Running a recorded graph again, on leaves of our own.
+
+The user's graph has let go of most values and hides compiled scans in single nodes. The copy has
+neither gap, and can be differentiated and released without the user noticing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from tinygrad_seq.autograd.graph import Graph
+from tinygrad_seq.autograd.mode import Observer, override, thread
+from tinygrad_seq.autograd.nodes import FunctionNode, Variable
+from tinygrad_seq.autograd.operation import Compound, Operation, apply
+from tinygrad_seq.autograd.function import UserOperation
+from tinygrad_seq.autograd.tensor import Tensor, wrap
+from tinygrad_seq.viz.python_loops import scopes_in_python_loops
+from tinygrad_seq.viz.timeline import Selection, moment_of
+
+MOST_OPERATIONS = 2000  # in a picture
+MOST_IN_A_BLOCK = 500  # in one time step, or in one stretch outside loops
+FEW_INPUTS = 8  # a function with more, such as a stack, doesn't list those from folded steps
+
+
+def too_big(found: str) -> ValueError:
+    """The error for a graph that nobody could read."""
+    return ValueError(
+        f"this graph is too big to read: a picture holds {MOST_OPERATIONS:,} operations, and "
+        f"{MOST_IN_A_BLOCK} nodes of each kind in one time step or outside loops, but this one has "
+        f"{found}. Show fewer time steps with steps=, such as steps=[0, -1]; write a long loop "
+        "with ts.scan, so that it folds; or draw a value from earlier in the computation."
+    )
+
+
+class Replay(Observer):
+    """A copy of the graph behind `y`.
+
+    Attributes:
+        root: the copy of `y`.
+        values: the arrays that the shown operations read and made.
+        originals: for each variable of the copy in `values`, the user's, if it has one.
+    """
+
+    def __init__(self, y: Tensor, selection: Selection, *others: Observer) -> None:
+        self.selection = selection
+        self.values: dict[Variable, Any] = {}
+        self.originals: dict[Variable, Variable] = {}
+        self._shown = 0
+        # The copies that an operation has yet to read.
+        self._copies: dict[Variable, Tensor] = {}
+
+        graph = Graph([y.variable()])
+        scopes = scopes_in_python_loops(graph.functions)
+        last_reader = {variable: node for node in graph.functions for variable in node.inputs}
+        mode = thread.mode
+        with override(recording=True, observers=(self, *others), source=None, scope=None):
+            for node in graph.functions:
+                mode.source, mode.scope = node.source, scopes.get(node, node.scope)
+                self._repeat(node, graph.outputs[node])
+                for variable in node.inputs:
+                    if last_reader[variable] is node:
+                        self._copies.pop(variable, None)
+
+        root = self._copies.pop(y.variable()) if graph.functions else _leaf(y.variable(), y.array)
+        self.root = root.variable()
+        self.values[self.root], self.originals[self.root] = root.array, y.variable()
+
+    def _repeat(self, node: FunctionNode, outputs: list[Variable]) -> None:
+        inputs = []
+        for index, variable in enumerate(node.inputs):
+            if variable not in self._copies:
+                kept = variable.value if node.arrays is None else node.arrays[index]
+                self._copies[variable] = _leaf(variable, _still_there(kept, node))
+            inputs.append(self._copies[variable])
+
+        if isinstance(node.operation, Compound):
+            results = node.operation.expand(*inputs)
+        elif isinstance(node.operation, UserOperation):
+            results = [self._recall(node, inputs, outputs[0])]
+        else:
+            results = [apply(node.operation, inputs)]
+
+        for variable in outputs:
+            copy = self._copies[variable] = results[variable.index]
+            copy.name = variable.name or copy.name
+        for variable in (*node.inputs, *outputs):
+            twin = self._copies[variable].variable()
+            if twin in self.values:
+                self.originals[twin] = variable
+
+    def _recall(self, node: FunctionNode, inputs: list[Tensor], output: Variable) -> Tensor:
+        """Record a user's function without calling it: it may draw numbers or keep notes."""
+        out = _still_there(output.value if node.out is None else node.out, node)
+        variables, arrays = [each.variable() for each in inputs], [each.array for each in inputs]
+        twin = FunctionNode(node.operation, variables, arrays, out, node.source, thread.mode.scope)
+        result = wrap(out, Variable(out, twin, True))
+        for observer in thread.mode.observers:
+            observer.on_forward(node.operation, inputs, result)
+        return result
+
+    def on_forward(self, operation: Operation, inputs: Sequence[Tensor], out: Tensor) -> None:
+        if not out.requires_grad or not self.selection.shows(moment_of(thread.mode.scope)):
+            return
+        self._shown += 1
+        if self._shown > MOST_OPERATIONS:
+            raise too_big("more")
+        for tensor in (*inputs, out):
+            creator = tensor.variable().creator
+            folded = creator is not None and not self.selection.shows(moment_of(creator.scope))
+            if not folded or len(inputs) <= FEW_INPUTS:
+                self.values[tensor.variable()] = tensor.array
+
+
+def _leaf(original: Variable, array: Any) -> Tensor:
+    leaf = wrap(array, Variable(array, None, original.requires_grad))
+    leaf.name = original.name
+    return leaf
+
+
+def _still_there(array: Any, node: FunctionNode) -> Any:
+    if array is None:
+        raise RuntimeError(
+            f"backward has released the values that this picture needs ({node.name} at "
+            f"{node.line}). Draw before backward, pass retain_graph=True to it, or pass a function "
+            "that computes the value again: viz.step_through(lambda: loss_of(model))."
+        )
+    return array
