@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 
 from tinygrad_seq import ops
+from tinygrad_seq.autograd.exits import read_only
 from tinygrad_seq.autograd.mode import override, thread
 from tinygrad_seq.autograd.operation import Keeps, Operation, apply
-from tinygrad_seq.autograd.tensor import Tensor, read_only
+from tinygrad_seq.autograd.tensor import Tensor
+from tinygrad_seq.ops.axes import broadcasts_to
 from tinygrad_seq.tree import describe
 
 
@@ -97,8 +99,7 @@ class UserOperation(Operation):
         if result is None or of.dtype.kind != "f":
             return None
         result = ops.as_tensor(result, of.dtype)
-        trailing = result.shape[result.ndim - of.ndim :]
-        if result.ndim < of.ndim or any(n not in (1, m) for n, m in zip(of.shape, trailing)):
+        if not broadcasts_to(of.shape, result.shape):
             raise ValueError(
                 f"{self.name}.backward returned a gradient of shape {result.shape} for an input of "
                 f"shape {of.shape}. Return the input's shape, or the shape it was broadcast to."

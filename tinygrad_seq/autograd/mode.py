@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -50,6 +52,7 @@ class Mode:
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.mode = Mode()
+        self.was_recording: list[bool] = []  # before each open no_grad block
 
 
 thread = _Thread()
@@ -69,9 +72,43 @@ def override(**fields: Any) -> Iterator[None]:
             setattr(mode, name, value)
 
 
+class _NoGrad:
+    """Keeps its state in the thread, so that one instance can be reused, nested and shared."""
+
+    def __enter__(self) -> None:
+        thread.was_recording.append(thread.mode.recording)
+        thread.mode.recording = False
+
+    def __exit__(self, *exception: Any) -> None:
+        thread.mode.recording = thread.was_recording.pop()
+
+    def __call__(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        def function(*args: Any, **kwargs: Any) -> Any:
+            with self:
+                return fn(*args, **kwargs)
+
+        def generator(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
+            # The caller's code runs between the items, and must be recorded as usual.
+            items = fn(*args, **kwargs)
+            resume, received = items.send, None
+            while True:
+                try:
+                    with self:
+                        item = resume(received)
+                except StopIteration as stop:
+                    return stop.value
+                try:
+                    resume, received = items.send, (yield item)
+                except BaseException as error:
+                    resume, received = items.throw, error
+
+        wrapper: Any = generator if inspect.isgeneratorfunction(fn) else function
+        return functools.wraps(fn)(wrapper)
+
+
 def no_grad(fn: Callable[..., Any] | None = None) -> Any:
-    """Record no graph on this thread. A context manager and a decorator."""
-    return override(recording=False) if fn is None else override(recording=False)(fn)
+    """Record no graph on this thread. A context manager, and a decorator (of generators too)."""
+    return _NoGrad() if fn is None else _NoGrad()(fn)
 
 
 def is_grad_enabled() -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_seq.autograd.mode import Mode, thread
+from tinygrad_seq.autograd.mode import thread
 from tinygrad_seq.autograd.nodes import SMALL, FunctionNode, Variable
 from tinygrad_seq.autograd.place import caller
 from tinygrad_seq.autograd.placeholder import Placeholder

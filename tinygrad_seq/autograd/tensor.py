@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
+import operator
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, Self
 
 import numpy as np
 
 from tinygrad_seq import autograd, ops
+from tinygrad_seq.autograd.exits import Exits
+from tinygrad_seq.autograd.exits import read_only as read_only
 from tinygrad_seq.autograd.methods import ArrayMethods
 from tinygrad_seq.autograd.mode import thread
 from tinygrad_seq.autograd.nodes import Variable
 from tinygrad_seq.autograd.placeholder import Placeholder
 
 
-class Tensor(ArrayMethods):
+def _augmenting(combine: Callable[[Any, Any], Tensor]) -> Callable[[Any, Any], Tensor]:
+    return lambda self, other: self._augmented(combine(self, other), other)
+
+
+class Tensor(ArrayMethods, Exits):
     """An array that remembers how it was computed. Make one with `ts.tensor`.
 
     Nothing writes to a tensor's array, so graphs and views share arrays freely. Updating a
@@ -179,11 +186,11 @@ class Tensor(ArrayMethods):
         self.node.owner = weakref.ref(self)
 
     def _augmented(self, result: Tensor, operand: Any) -> Tensor:
-        """`+=` and its kin update a trainable leaf under no_grad, and otherwise only rebind."""
+        """`+=` and its kin update a parameter under no_grad, and otherwise only rebind."""
         node = self.node
-        if node is None or node.creator is not None or not node.requires_grad:
-            return result
-        if node.owner is None or node.owner() is not self:
+        trainable = node is not None and node.requires_grad and node.owner is not None
+        frozen_parameter = type(self) not in (Tensor, WeakTensor)
+        if not (self.is_leaf and (trainable or frozen_parameter)):
             return result
         if not thread.mode.recording:
             return self.assign(result)
@@ -195,17 +202,14 @@ class Tensor(ArrayMethods):
             )
         return result
 
-    def __iadd__(self, other: Any) -> Tensor:
-        return self._augmented(self + other, other)
-
-    def __isub__(self, other: Any) -> Tensor:
-        return self._augmented(self - other, other)
-
-    def __imul__(self, other: Any) -> Tensor:
-        return self._augmented(self * other, other)
-
-    def __itruediv__(self, other: Any) -> Tensor:
-        return self._augmented(self / other, other)
+    __iadd__ = _augmenting(operator.add)
+    __isub__ = _augmenting(operator.sub)
+    __imul__ = _augmenting(operator.mul)
+    __itruediv__ = _augmenting(operator.truediv)
+    __ifloordiv__ = _augmenting(operator.floordiv)
+    __imod__ = _augmenting(operator.mod)
+    __ipow__ = _augmenting(operator.pow)
+    __imatmul__ = _augmenting(operator.matmul)
 
     def __setitem__(self, key: Any, value: Any) -> NoReturn:
         raise TypeError(
@@ -223,56 +227,7 @@ class Tensor(ArrayMethods):
         if shape != self.shape:
             raise ValueError(f"{what} expected shape {self.shape}, but got {shape}; reshape it")
 
-    # Leaving the graph
-
-    def numpy(self) -> np.ndarray:
-        """The values, as a read-only array outside the graph."""
-        return read_only(self.array)
-
-    def item(self) -> Any:
-        """The one value, as a Python number outside the graph."""
-        if self.size != 1:
-            raise ValueError(
-                f"expected a tensor with one element, but its shape is {self.shape}; "
-                "reduce it first, or use .numpy()"
-            )
-        return np.asarray(self.array).item()
-
-    def tolist(self) -> Any:
-        """The values, as nested lists outside the graph."""
-        return self.numpy().tolist()
-
-    def _refuse_to_lose_gradient(self) -> None:
-        if self.requires_grad and thread.mode.recording:
-            raise TypeError(
-                "this would take a tensor out of the graph and lose its gradient. Use ts "
-                "operations (ts.exp, ts.stack, ...) to keep it, or .item() or .numpy() to leave "
-                "on purpose."
-            )
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        self._refuse_to_lose_gradient()
-        return np.array(self.numpy(), dtype, copy=copy)
-
-    def __float__(self) -> float:
-        self._refuse_to_lose_gradient()
-        return float(self.item())
-
-    def __int__(self) -> int:
-        return int(self.item())
-
-    def __index__(self) -> int:
-        if self.dtype.kind not in "iu" or self.shape:
-            raise TypeError(f"only an integer scalar is an index, not {self.dtype} {self.shape}")
-        return self.item()
-
-    def __bool__(self) -> bool:
-        return bool(self.numpy())
-
-    def __format__(self, spec: str) -> str:
-        if not spec or isinstance(self.array, Placeholder):
-            return str(self)
-        return format(self.item(), spec)
+    # Python's protocols
 
     def __repr__(self) -> str:
         if isinstance(self.array, Placeholder):
@@ -323,10 +278,3 @@ def wrap(array: Any, node: Variable | None = None) -> Tensor:
 
 
 _new = object.__new__
-
-
-def read_only(array: Any) -> np.ndarray:
-    """A view of `array` that refuses writes."""
-    view = np.asarray(array).view()
-    view.flags.writeable = False
-    return view

@@ -39,6 +39,7 @@ from tinygrad_seq.ops.convert import (
 from tinygrad_seq.ops.creation import (
     arange,
     eye,
+    from_dlpack,
     full,
     full_like,
     ones,

@@ -9,6 +9,7 @@ import numpy as np
 
 from tinygrad_seq.autograd.operation import Keeps, apply
 from tinygrad_seq.autograd.tensor import Tensor
+from tinygrad_seq.ops.axes import broadcasts_to
 from tinygrad_seq.ops.convert import Elementwise, as_floating, promote
 from tinygrad_seq.ops.elementary import erfc, exp, log, sqrt
 from tinygrad_seq.ops.reductions import below_peak
@@ -149,7 +150,7 @@ def _masked(x: Any, mask: Any) -> Tensor:
     if mask is None:
         return x
     mask = as_mask(mask, "softmax")
-    if mask.ndim > x.ndim or any(m not in (1, n) for m, n in zip(mask.shape[::-1], x.shape[::-1])):
+    if not broadcasts_to(mask.shape, x.shape):
         raise ValueError(
             f"softmax expected a mask that broadcasts to {x.shape}, but got {mask.shape}; "
             "transpose it or add axes so that it lines up"

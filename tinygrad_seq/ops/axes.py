@@ -26,6 +26,12 @@ def many_axes(axis: Any, ndim: int, operation: str) -> tuple[int, ...]:
     return axes
 
 
+def broadcasts_to(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
+    """Whether a tensor of `shape` can be repeated to fill `target`."""
+    pairs = zip(shape[::-1], target[::-1])
+    return len(shape) <= len(target) and all(have in (1, want) for have, want in pairs)
+
+
 def integers(values: Any) -> tuple[int, ...]:
     """One integer or several, as a tuple of Python's."""
     if type(values) is int:

@@ -8,7 +8,8 @@ import numpy as np
 
 from tinygrad_seq.autograd.mode import thread
 from tinygrad_seq.autograd.tensor import Tensor, wrap
-from tinygrad_seq.ops.convert import as_tensor
+from tinygrad_seq.ops.convert import as_dtype, as_tensor
+from tinygrad_seq.ops.gradient_flow import copy
 from tinygrad_seq.ops.shape import broadcast_to
 
 
@@ -22,13 +23,20 @@ def tensor(
     return Tensor(data.numpy() if isinstance(data, Tensor) else data, dtype, requires_grad, name)
 
 
+def from_dlpack(source: Any) -> Tensor:
+    """Copy an array of another library, such as PyTorch or JAX, from the CPU into a new tensor."""
+    return Tensor(np.from_dlpack(source))
+
+
 def _leaf(array: np.ndarray, requires_grad: bool, name: str | None) -> Tensor:
     leaf = wrap(array).requires_grad_(requires_grad)
     return leaf if name is None else leaf.named(name)
 
 
 def _or_default(dtype: Any) -> np.dtype:
-    return thread.mode.default_float if dtype is None else np.dtype(dtype)
+    if isinstance(dtype, int):
+        raise TypeError(f"expected a dtype, but got {dtype}; give the shape as one tuple: (2, 3)")
+    return thread.mode.default_float if dtype is None else as_dtype(dtype)
 
 
 def zeros(
@@ -53,12 +61,15 @@ def full(
     name: str | None = None,
 ) -> Tensor:
     """A tensor filled with one value. A float gives float32 by default."""
-    if isinstance(fill_value, Tensor):
-        filled = broadcast_to(as_tensor(fill_value, dtype and np.dtype(dtype)), shape)
-        return filled if name is None else filled.named(name)
-    if dtype is None and (requires_grad or np.asarray(fill_value).dtype.kind == "f"):
+    fill = as_tensor(fill_value)
+    if dtype is not None or (requires_grad and fill.dtype.kind != "f"):
+        dtype = _or_default(dtype)
+    elif fill is not fill_value and fill.dtype.kind == "f":
         dtype = thread.mode.default_float
-    return _leaf(np.full(shape, fill_value, dtype), requires_grad, name)
+    if fill is not fill_value or requires_grad:
+        return _leaf(np.full(shape, fill.numpy(), dtype), requires_grad, name)
+    filled = copy(broadcast_to(as_tensor(fill, dtype), shape))
+    return filled if name is None else filled.named(name)
 
 
 def arange(

@@ -42,7 +42,7 @@ def _sliced(x: Tensor, operation: Slice | None, shape: Shape) -> Tensor:
 
 
 def _plain(key: tuple[Any, ...]) -> tuple[Any, ...] | None:
-    """A hashable form of `key`, if it holds only Python's integers, their slices, None and `...`."""
+    """A hashable form of `key`, if it holds only Python integers, their slices, None and `...`."""
     parts = []
     for part in key:
         if type(part) is slice:
@@ -111,7 +111,9 @@ def _without_ellipsis(parts: list[Any], shape: Shape) -> list[Any]:
     left = len(shape) - sum(map(_axes_used, parts))
     ellipses = [n for n, part in enumerate(parts) if part is Ellipsis]
     if left < 0:
-        raise IndexError(f"shape {shape} has {len(shape)} axes, but {len(shape) - left} were indexed")
+        raise IndexError(
+            f"shape {shape} has {len(shape)} axes, but {len(shape) - left} were indexed"
+        )
     if len(ellipses) > 1:
         raise IndexError("an index can have only one `...`")
     at = ellipses[0] if ellipses else len(parts)

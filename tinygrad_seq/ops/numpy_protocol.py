@@ -13,6 +13,8 @@ from tinygrad_seq import ops
 from tinygrad_seq.autograd.mode import thread
 from tinygrad_seq.autograd.placeholder import Placeholder
 from tinygrad_seq.autograd.tensor import Tensor
+from tinygrad_seq.ops.convert import promote_all
+from tinygrad_seq.ops.slicing import REPEATING_MODES
 from tinygrad_seq.tree import flatten, unflatten
 
 _SAME_NAME = """
@@ -25,21 +27,28 @@ _SAME_NAME = """
 """
 # NumPy's names for parameters that ours call something else.
 _RENAMED = {"a_min": "min", "a_max": "max", "newshape": "shape", "correction": "ddof"}
-# These take `dtype` or `out` by position, where ours take `keepdims`.
-_TWO_POSITIONAL = {
-    "sum",
-    "mean",
-    "var",
-    "std",
-    "max",
-    "min",
-    "amax",
-    "amin",
-    "any",
-    "all",
-    "argmax",
-    "argmin",
+# Keywords that ask for nothing that ours would not do anyway.
+_DEFAULTS = {"out": None, "dtype": None, "order": "C"}
+# How many positional arguments mean the same in NumPy and here, where the next one would not.
+_ALIKE = {
+    **dict.fromkeys([np.sum, np.mean, np.var, np.std, np.max, np.min, np.amax, np.amin], 2),
+    **dict.fromkeys([np.any, np.all, np.argmax, np.argmin, np.zeros_like, np.ones_like], 2),
+    np.full_like: 3,
+    np.pad: 3,
 }
+# These compute in the dtype that they are given.
+_ACCUMULATING = {np.sum, np.mean, np.var, np.std, np.cumsum}
+_UFUNC_METHODS = {
+    (np.add, "reduce"): "sum",
+    (np.maximum, "reduce"): "max",
+    (np.minimum, "reduce"): "min",
+    (np.logaddexp, "reduce"): "logsumexp",
+    (np.add, "accumulate"): "cumsum",
+}
+# These write into their first argument.
+_WRITING = {"at", "copyto", "put", "place", "putmask", "put_along_axis", "fill_diagonal"}
+# These read only a shape and a dtype.
+_BLIND = {"empty_like", "zeros_like", "ones_like"}
 
 
 @functools.cache
@@ -48,15 +57,15 @@ def _spellings() -> dict[Any, Callable[..., Any]]:
     return {getattr(np, name): getattr(ops, name) for name in _SAME_NAME.split()} | {
         np.amax: ops.max,
         np.amin: ops.min,
-        np.fabs: ops.abs,
-        np.positive: ops.as_tensor,
-        np.copy: ops.as_tensor,
+        np.fabs: lambda x: ops.abs(ops.as_floating(x)),
+        np.positive: ops.copy,
+        np.copy: ops.copy,
         np.reciprocal: lambda x: 1 / x,
         np.ceil: lambda x: -ops.floor(-x) if x.dtype.kind == "f" else x,
         np.ravel: lambda x: ops.reshape(x, -1),
         np.matrix_transpose: lambda x: x.mT,
-        np.hstack: lambda xs: ops.concatenate(xs, int(np.ndim(xs[0]) > 1)),
-        np.vstack: lambda xs: ops.concatenate([x if np.ndim(x) > 1 else x[None] for x in xs]),
+        np.hstack: lambda xs: ops.concatenate(_with_axes(xs, 1), int(np.ndim(xs[0]) > 1)),
+        np.vstack: lambda xs: ops.concatenate(_with_axes(xs, 2)),
         np.isnan: lambda x: x != x,
         np.isinf: lambda x: abs(x) == np.inf,
         np.isfinite: lambda x: abs(x) < np.inf,
@@ -68,6 +77,10 @@ def _spellings() -> dict[Any, Callable[..., Any]]:
         np.ndim: lambda x: x.ndim,
         np.size: lambda x: x.size,
     }
+
+
+def _with_axes(values: Any, count: int) -> list[Tensor]:
+    return [x.reshape((1,) * (count - x.ndim) + x.shape) for x in promote_all(values)]
 
 
 @functools.cache
@@ -84,21 +97,41 @@ def call_ufunc(ufunc: Any, method: str, args: Any, kwargs: dict[str, Any]) -> An
     ours = _spellings().get(ufunc)
     if ours is not None and method == "__call__" and not kwargs:
         return ours(*args)
+    if (ufunc, method) in _UFUNC_METHODS and kwargs.keys() <= {"axis", "keepdims"}:
+        return getattr(ops, _UFUNC_METHODS[ufunc, method])(*args, **{"axis": 0} | kwargs)
     return _outside_graph(getattr(ufunc, method), ufunc.__name__, args, kwargs)
 
 
 def call_function(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Answer `__array_function__`."""
     ours = _spellings().get(function)
-    if ours is not None and not (function.__name__ in _TWO_POSITIONAL and len(args) > 2):
+    if ours is not None and args and _is_covered(function, args, kwargs):
         named = {
             _RENAMED.get(name, name): value
             for name, value in kwargs.items()
-            if name != "optimize" and not (name in ("out", "dtype") and value is None)
+            if name != "optimize" and not (name in _DEFAULTS and _is_default(name, value))
         }
+        dtype = named.pop("dtype", None) if function in _ACCUMULATING else None
         if _accepts(ours, len(args), tuple(named)):
-            return ours(*args, **named)
+            if dtype is None:
+                return ours(*args, **named)
+            return ours(ops.astype(args[0], dtype), *args[1:], **named).astype(dtype)
     return _outside_graph(function, function.__name__, args, kwargs)
+
+
+def _is_default(name: str, value: Any) -> bool:
+    return isinstance(value, str | None) and value == _DEFAULTS[name]
+
+
+def _is_covered(function: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether our function of the same name has this form of the call."""
+    if len(args) > _ALIKE.get(function, len(args)):
+        return False
+    if function is np.pad:
+        mode = args[2] if len(args) > 2 else kwargs.get("mode", "constant")
+        one_value = np.ndim(kwargs.get("constant_values", 0)) == 0
+        return mode in REPEATING_MODES or (mode == "constant" and one_value)
+    return function is not np.einsum or isinstance(args[0], str)
 
 
 def _outside_graph(function: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -112,8 +145,14 @@ def _outside_graph(function: Any, name: str, args: Any, kwargs: dict[str, Any]) 
                 "write it with ts operations",
             )
     tracked = thread.mode.recording and any(tensor.requires_grad for tensor in tensors)
-    writes = kwargs.get("out") is not None or name in ("copyto", "put", "place", "putmask")
-    if not (tracked and (writes or function.__name__ == "at")):
+    tracked = tracked and name not in _BLIND
+    written = flatten([kwargs.get("out"), args[:1] if function.__name__ in _WRITING else None])[0]
+    if any(isinstance(each, Tensor) for each in written):
+        raise TypeError(
+            f"np.{name} would change a tensor in place. Compute a new tensor, or give a leaf new "
+            "values with .assign(array)."
+        )
+    if not (tracked and written):
         plain = [leaf.numpy() if isinstance(leaf, Tensor) else leaf for leaf in leaves]
         args, kwargs = unflatten(structure, plain)
         result = function(*args, **kwargs)

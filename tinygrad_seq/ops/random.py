@@ -19,13 +19,12 @@ from typing import Any
 import numpy as np
 
 from tinygrad_seq.autograd.mode import thread
-from tinygrad_seq.autograd.operation import apply
+from tinygrad_seq.autograd.operation import Shape, apply
 from tinygrad_seq.autograd.tensor import Tensor, wrap
-from tinygrad_seq.ops.axes import integers
-from tinygrad_seq.ops.convert import Elementwise, as_floating, as_tensor
+from tinygrad_seq.ops.axes import broadcasts_to, integers
+from tinygrad_seq.ops.convert import Elementwise, as_dtype, as_floating, as_tensor
 from tinygrad_seq.ops.elementary import cos, log, sqrt
 from tinygrad_seq.ops.gradient_flow import hold
-from tinygrad_seq.ops.shape import broadcast_to
 
 __all__ = ["bernoulli", "categorical", "get_state", "normal", "seed", "set_state", "uniform"]
 
@@ -126,29 +125,46 @@ def set_state(state: tuple[int, int]) -> None:
     _Streams.seeded |= _streams.own is None
 
 
-def _unit(shape: Any, dtype: Any) -> Tensor:
-    sizes = integers(shape)
-    dtype = np.dtype(dtype)
-    if dtype.kind != "f" or min(sizes, default=0) < 0:
-        raise ValueError(f"a draw needs a shape and a floating dtype, but got {shape} and {dtype}")
+def _unit(sizes: Shape, dtype: Any) -> Tensor:
+    dtype = _floating(dtype)
     trace = thread.mode.trace
     key = wrap(current_stream().keys(1)[0]) if trace is None else trace.random_key()
     positions = np.arange(math.prod(sizes), dtype=np.uint64).reshape(sizes)
     return apply(Uniform(dtype), (key, wrap(positions)))
 
 
-def uniform(shape: Any = (), low: Any = 0.0, high: Any = 1.0, dtype: Any = np.float32) -> Tensor:
-    """Numbers spread evenly between `low` and `high`."""
-    unit = _unit(shape, dtype)
+def uniform(shape: Any = None, low: Any = 0.0, high: Any = 1.0, dtype: Any = np.float32) -> Tensor:
+    """Numbers spread evenly between `low` and `high`. The shape is by default theirs."""
+    unit = _unit(_covering("uniform", shape, low, high), dtype)
     return unit if _is(low, 0) and _is(high, 1) else low + (high - low) * unit
 
 
-def normal(shape: Any = (), mean: Any = 0.0, std: Any = 1.0, dtype: Any = np.float32) -> Tensor:
-    """Normally distributed numbers."""
+def normal(shape: Any = None, mean: Any = 0.0, std: Any = 1.0, dtype: Any = np.float32) -> Tensor:
+    """Normally distributed numbers. The shape is by default that of `mean` and `std`."""
+    shape, dtype = _covering("normal", shape, mean, std), _floating(dtype)
     # Box and Muller's transform, in float64 so that compiled code rounds to the same float32.
     radius = sqrt(-2 * log(_unit(shape, np.float64)))
     standard = (radius * cos(2 * math.pi * _unit(shape, np.float64))).astype(dtype)
     return standard if _is(mean, 0) and _is(std, 1) else mean + std * standard
+
+
+def _covering(draw: str, shape: Any, *parameters: Any) -> Shape:
+    """The shape of a draw. Were a parameter larger, several results would share one number."""
+    needed = np.broadcast_shapes(*map(np.shape, parameters))
+    sizes = needed if shape is None else integers(shape)
+    if min(sizes, default=0) < 0 or not broadcasts_to(needed, sizes):
+        raise ValueError(
+            f"{draw} expected a shape that its parameters, of shape {needed}, broadcast to, but "
+            f"got {shape}. Give the shape as one tuple."
+        )
+    return sizes
+
+
+def _floating(dtype: Any) -> np.dtype:
+    dtype = as_dtype(dtype)
+    if dtype.kind != "f":
+        raise TypeError(f"this draw needs a floating dtype, but got {dtype}; cast its result")
+    return dtype
 
 
 def _is(value: Any, number: float) -> bool:
@@ -160,9 +176,7 @@ def bernoulli(p: Any, shape: Any = None, dtype: Any = np.float32) -> Tensor:
     if isinstance(p, (int, float)) and not 0 <= p <= 1:
         raise ValueError(f"bernoulli expected a probability from 0 to 1, but got {p}")
     p = as_tensor(p, np.dtype(np.float32))
-    if p.ndim and shape is not None:
-        p = broadcast_to(p, shape)
-    return (_unit(p.shape if shape is None else shape, np.float32) < p).astype(dtype)
+    return (_unit(_covering("bernoulli", shape, p), np.float32) < p).astype(dtype)
 
 
 def categorical(logits: Any, axis: int = -1) -> Tensor:

@@ -11,7 +11,7 @@ import numpy as np
 
 from tinygrad_seq.autograd.operation import Operation, Shape, apply
 from tinygrad_seq.autograd.tensor import Tensor
-from tinygrad_seq.ops.axes import integers, many_axes, one_axis
+from tinygrad_seq.ops.axes import broadcasts_to, integers, many_axes, one_axis
 from tinygrad_seq.ops.convert import as_tensor, unchanged
 
 
@@ -126,8 +126,7 @@ def squeeze(x: Any, axis: Any = None) -> Tensor:
 def broadcast_to(x: Any, shape: Any) -> Tensor:
     """`x`, repeated to fill `shape`."""
     x, sizes = as_tensor(x), integers(shape)
-    fits = all(have in (1, want) for have, want in zip(x.shape[::-1], sizes[::-1]))
-    if not fits or x.ndim > len(sizes) or min(sizes, default=0) < 0:
+    if not broadcasts_to(x.shape, sizes) or min(sizes, default=0) < 0:
         raise ValueError(
             f"broadcast_to cannot stretch shape {x.shape} to {sizes}: counting from the last axis, "
             "each size must be equal or 1"
