@@ -1,9 +1,11 @@
 """Modules, cells, and the layers that run cells along sequences."""
 
 from tinygrad_seq.nn import init
+from tinygrad_seq.nn.beam import beam_search
 from tinygrad_seq.nn.cell import Cell
 from tinygrad_seq.nn.classic import GRUCell, LSTMCell, RNNCell
 from tinygrad_seq.nn.combined import Bidirectional, Stack
+from tinygrad_seq.nn.generation import generate
 from tinygrad_seq.nn.layers import Dropout, Embedding, LayerNorm, Linear, Sequential
 from tinygrad_seq.nn.module import Module
 from tinygrad_seq.nn.parameter import Parameter
@@ -32,5 +34,7 @@ __all__ = [
     "Sequential",
     "Stack",
     "Stream",
+    "beam_search",
+    "generate",
     "init",
 ]

@@ -40,13 +40,20 @@ class AffineCell(Cell):
         return Parameter(init.uniform((rows, columns), -bound, bound))
 
     def check_step(self, x: Any, state: Any) -> None:
+        if self._has_new_equations():
+            return
         self._check_input(x, 2, "batch", "x[None]")
         expected = self.initial_state(len(x))
         if not is_like(expected, state):
             raise state_error(self, expected, state, len(x))
 
     def check_sequence(self, xs: Any) -> None:
-        self._check_input(xs, 3, "time, batch", "xs[:, None]")
+        if not self._has_new_equations():
+            self._check_input(xs, 3, "time, batch", "xs[:, None]")
+
+    def _has_new_equations(self) -> bool:
+        """Whether a subclass replaced `forward`, and so may take inputs of another kind."""
+        return type(self).forward.__module__ != "tinygrad_seq.nn.classic"
 
     def _check_input(self, x: Any, rank: int, axes: str, add_batch: str) -> None:
         size = self.W.array.shape[0]

@@ -25,6 +25,16 @@ def require_probability(owner: object, name: str, value: float) -> None:
         raise ValueError(f"{type(owner).__name__} expected {name} from 0 to 1, but got {value}")
 
 
+def require_pair(cell: object, result: Any) -> Any:
+    """`result`, if it is the two values that a cell must return."""
+    if not isinstance(result, (tuple, list)) or len(result) != 2:
+        raise TypeError(
+            f"{type(cell).__name__}.forward must return two values, (output, new state), but "
+            f"returned {describe(result)}. If the output is the state, write `return h, h`."
+        )
+    return result
+
+
 def cast(values: Any, dtype: np.dtype | None) -> Any:
     """Nested values with their arrays as Tensors, and the floating ones in `dtype`."""
     if isinstance(values, (Tensor, np.ndarray)):

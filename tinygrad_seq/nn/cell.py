@@ -26,7 +26,8 @@ class Cell(Module):
         if not hasattr(self, "hidden_size"):
             raise AttributeError(
                 f"{type(self).__name__} has no hidden_size, so the shape of its state is unknown. "
-                "Set self.hidden_size in __init__, define initial_state(batch_size), or pass a state."
+                "Set self.hidden_size in __init__, define initial_state(batch_size), or pass a "
+                "state."
             )
         return ops.zeros((batch_size, self.hidden_size), parameter_dtype(self))
 

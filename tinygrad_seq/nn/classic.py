@@ -13,8 +13,8 @@ import numpy as np
 
 from tinygrad_seq.autograd.tensor import Tensor
 from tinygrad_seq.nn import init
-from tinygrad_seq.nn.arguments import require_sizes
 from tinygrad_seq.nn.affine import AffineCell
+from tinygrad_seq.nn.arguments import require_sizes
 from tinygrad_seq.nn.parameter import Parameter
 from tinygrad_seq.ops import sigmoid, split, tanh, zeros
 

@@ -30,8 +30,8 @@ __all__ = [
 ]
 
 
-def _generator() -> np.random.Generator:
-    # One of our draws seeds NumPy's generator, which fills large arrays much faster.
+def generator() -> np.random.Generator:
+    """A NumPy generator that follows `ts.seed`. It fills large arrays faster than `ts.random`."""
     return np.random.default_rng(int(current_stream().keys(1)[0]))
 
 
@@ -64,12 +64,12 @@ def ones(shape: Any, dtype: Any = np.float32) -> np.ndarray:
 
 def uniform(shape: Any, low: float = 0.0, high: float = 1.0, dtype: Any = np.float32) -> np.ndarray:
     """Numbers spread evenly between `low` and `high`."""
-    return _generator().uniform(low, high, _sizes(shape)).astype(dtype)
+    return generator().uniform(low, high, _sizes(shape)).astype(dtype)
 
 
 def normal(shape: Any, mean: float = 0.0, std: float = 1.0, dtype: Any = np.float32) -> np.ndarray:
     """Normally distributed numbers."""
-    return _generator().normal(mean, std, _sizes(shape)).astype(dtype)
+    return generator().normal(mean, std, _sizes(shape)).astype(dtype)
 
 
 def glorot_uniform(shape: Any, gain: float = 1.0, dtype: Any = np.float32) -> np.ndarray:
@@ -97,9 +97,7 @@ def he_normal(shape: Any, dtype: Any = np.float32) -> np.ndarray:
 def orthogonal(shape: Any, gain: float = 1.0, dtype: Any = np.float32) -> np.ndarray:
     """`gain` times a random matrix whose rows or columns, whichever are fewer, are orthonormal."""
     *leading, rows, columns = _sizes(shape, 2)
-    q, r = np.linalg.qr(
-        _generator().normal(size=(*leading, max(rows, columns), min(rows, columns)))
-    )
+    q, r = np.linalg.qr(generator().normal(size=(*leading, max(rows, columns), min(rows, columns))))
     # QR's choice of signs would favour some matrices over others.
     q = q * np.copysign(gain, np.diagonal(r, axis1=-2, axis2=-1))[..., None, :]
     return np.ascontiguousarray(q if rows >= columns else q.swapaxes(-1, -2), dtype)

@@ -51,7 +51,7 @@ class Embedding(Module):
         if padding_idx is not None:
             if not -num_embeddings <= padding_idx < num_embeddings:
                 raise ValueError(
-                    f"Embedding expected a padding_idx below {num_embeddings}, but got {padding_idx}"
+                    f"Embedding expected padding_idx below {num_embeddings}, but got {padding_idx}"
                 )
             padding_idx %= num_embeddings
             table[padding_idx] = 0

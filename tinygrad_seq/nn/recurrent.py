@@ -10,7 +10,7 @@ import numpy as np
 from tinygrad_seq import ops
 from tinygrad_seq.autograd.mode import override
 from tinygrad_seq.autograd.tensor import Tensor
-from tinygrad_seq.nn.arguments import cast, is_like, shape_of, state_error
+from tinygrad_seq.nn.arguments import cast, is_like, require_pair, shape_of, state_error
 from tinygrad_seq.nn.cell import Cell, begun, defines_initial_state, knows_its_state, rows_of
 from tinygrad_seq.nn.module import parameter_dtype
 from tinygrad_seq.nn.sequence_layer import SequenceLayer, Step
@@ -28,8 +28,8 @@ class Recurrent(SequenceLayer):
     def __init__(self, cell: Cell, batch_first: bool = False) -> None:
         if not isinstance(cell, Cell):
             raise TypeError(
-                f"Recurrent expected an instance of an nn.Cell subclass, such as nn.GRUCell(8, 32), "
-                f"but got {cell if isinstance(cell, type) else type(cell).__name__}. To run a plain "
+                "Recurrent expected an instance of nn.Cell, such as nn.GRUCell(8, 32), but got "
+                f"{cell if isinstance(cell, type) else type(cell).__name__}. To run a plain "
                 "function, use ts.scan."
             )
         self.cell = cell
@@ -113,7 +113,7 @@ class Recurrent(SequenceLayer):
     def step_function(self, batch_size: int, context: Any = None) -> Step:
         cell = self.cell
         keywords = begun(cell, batch_size, context, parameter_dtype(cell))
-        return lambda x, state: cell(x, state, **keywords)
+        return lambda x, state: require_pair(cell, cell(x, state, **keywords))
 
     def extra_repr(self) -> str:
         return "batch_first=True" if self.batch_first else ""

@@ -1,4 +1,4 @@
-"""`RNN`, `LSTM` and `GRU`: stacks of the classic cells, with PyTorch's arguments and state layout."""
+"""`RNN`, `LSTM` and `GRU`: stacks of classic cells, with PyTorch's arguments and state layout."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ class StandardStack(Stack):
 
     @property
     def cells(self) -> list[Any]:
-        """The cells in the order of the state's first axis: by layer, then forward before backward."""
+        """The cells, ordered as the state's first axis: by layer, then forward before backward."""
         return [module for module in self.modules() if isinstance(module, Cell)]
 
     def forward(
@@ -131,7 +131,7 @@ def _unstacked(whole: Tensor) -> list[Tensor]:
 
 
 class RNN(StandardStack):
-    """Layers of `RNNCell`, as `torch.nn.RNN`: `ys, h = layer(xs, state=None, **scan_options)`.
+    """Layers of `RNNCell`, as `torch.nn.RNN`: `ys, h = layer(xs, state, **options)`.
 
     `xs` is (time, batch, input_size), `ys` is (time, batch, directions × hidden_size), and `h` is
     (num_layers × directions, batch, hidden_size). `nonlinearity` is "tanh" or "relu".
@@ -173,7 +173,7 @@ class RNN(StandardStack):
 
 
 class LSTM(StandardStack):
-    """Layers of `LSTMCell`, as `torch.nn.LSTM`: `ys, (h, c) = layer(xs, state=None, **scan_options)`.
+    """Layers of `LSTMCell`, as `torch.nn.LSTM`: `ys, (h, c) = layer(xs, state, **options)`.
 
     `xs` is (time, batch, input_size), `ys` is (time, batch, directions × hidden_size), and `h` and
     `c` are (num_layers × directions, batch, hidden_size). A `proj_size` takes the place of
@@ -214,7 +214,7 @@ class LSTM(StandardStack):
 
 
 class GRU(StandardStack):
-    """Layers of `GRUCell`, as `torch.nn.GRU`: `ys, h = layer(xs, state=None, **scan_options)`.
+    """Layers of `GRUCell`, as `torch.nn.GRU`: `ys, h = layer(xs, state, **options)`.
 
     The shapes are those of `RNN`. The cells have `recurrent_bias=True`.
     """

@@ -12,7 +12,7 @@ from tinygrad_seq.nn.cell import Cell, knows_its_state
 from tinygrad_seq.nn.module import parameter_dtype
 from tinygrad_seq.ops.random import private_stream
 from tinygrad_seq.scan.stream import Stepper
-from tinygrad_seq.tree import describe, flatten, tree_map
+from tinygrad_seq.tree import describe, flatten, leaves_like, tree_map, unflatten
 
 if TYPE_CHECKING:
     from tinygrad_seq.nn.sequence_layer import SequenceLayer
@@ -28,15 +28,9 @@ class Stream(Stepper):
     def __init__(self, layer: SequenceLayer, batch_size: int, state: Any, context: Any) -> None:
         dtype = parameter_dtype(layer)
         inner = layer.step_function(batch_size, context)
-        cell = getattr(layer, "cell", None)
-        if state is not None and isinstance(cell, Cell) and not knows_its_state(cell):
-            fresh = cast(state, dtype)
-            self._axes = tree_map(lambda _: 0, fresh)
-        else:
-            fresh = cast(layer.initial_state(batch_size), dtype)
-            with private_stream(0):
-                self._axes = tree_map(_batch_axis, fresh, layer.initial_state(batch_size + 1))
-        self._fresh = fresh
+        known = state is None or _knows_its_state(layer)
+        self._fresh = fresh = cast(layer.initial_state(batch_size) if known else state, dtype)
+        self._axes = unflatten(flatten(fresh)[1], batch_axes(layer, fresh))
         self.batch_size = batch_size
 
         def checked(state: Any) -> Any:
@@ -48,8 +42,8 @@ class Stream(Stepper):
             if any(shape_of(leaf)[:1] != (batch_size,) for leaf in flatten(x)[0]):
                 raise ValueError(
                     f"this stream expected one step of shape (batch, ...) with a batch of "
-                    f"{batch_size}, but got {describe(x)[:200]}. For a batch of one, pass the array "
-                    "x[None]; for another size, make a stream with that batch_size."
+                    f"{batch_size}, but got {describe(x)[:200]}. For a batch of one, pass the "
+                    "array x[None]; for another size, make a stream with that batch_size."
                 )
             return inner(cast(x, dtype), checked(state))
 
@@ -73,15 +67,35 @@ class Stream(Stepper):
         def mixed(new: np.ndarray, old: np.ndarray, axis: int) -> np.ndarray:
             if axis < 0:
                 raise ValueError(
-                    f"reset cannot pick rows of a part of the state of shape {new.shape}, which has "
-                    "no batch axis; give it one, or reset all rows"
+                    f"reset cannot pick rows of a part of the state of shape {new.shape}, which "
+                    "has no batch axis; give it one, or reset all rows"
                 )
             return np.where(chosen.reshape(-1, *[1] * (new.ndim - axis - 1)), new, old)
 
         self.state = tree_map(mixed, fresh, self.state, self._axes)
 
 
-def _batch_axis(leaf: Any, with_one_more_row: Any) -> int:
-    """The axis that grew with the batch, or −1 if none did."""
-    sizes = zip(shape_of(leaf), shape_of(with_one_more_row))
-    return next((axis for axis, (small, large) in enumerate(sizes) if small != large), -1)
+def _knows_its_state(layer: SequenceLayer) -> bool:
+    cell = getattr(layer, "cell", None)
+    return not isinstance(cell, Cell) or knows_its_state(cell)
+
+
+def batch_axes(layer: SequenceLayer, state: Any) -> list[int]:
+    """The batch axis of each leaf of a layer's state, or −1 where it has none.
+
+    It is the axis along which the initial state grows with the batch, and otherwise the first.
+    """
+    leaves, structure = flatten(state)
+    if _knows_its_state(layer):
+        with private_stream(0):
+            one, two = (leaves_like(structure, layer.initial_state(rows)) for rows in (1, 2))
+        if one is not None and two is not None and _ranks(one) == _ranks(leaves):
+            grew = [
+                np.flatnonzero(np.not_equal(shape_of(a), shape_of(b))) for a, b in zip(one, two)
+            ]
+            return [int(axes[0]) if len(axes) else -1 for axes in grew]
+    return [0 if rank else -1 for rank in _ranks(leaves)]
+
+
+def _ranks(leaves: list[Any]) -> list[int]:
+    return [len(shape_of(leaf)) for leaf in leaves]

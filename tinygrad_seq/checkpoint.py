@@ -1,0 +1,209 @@
+"""Saving and resuming training, in one safetensors file. docs/checkpoints.md gives the format."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from tinygrad_seq.autograd.tensor import Tensor
+from tinygrad_seq.ops import random
+from tinygrad_seq.tree import MAX_DEPTH
+
+FORMAT_VERSION = 1
+_VERSION_KEY, _CONTENTS_KEY = "tinygrad_seq.format_version", "tinygrad_seq.contents"
+_MAX_HEADER = 100_000_000  # bytes; safetensors refuses to read a longer one
+
+Path = str | os.PathLike[str]
+
+
+def save(
+    path: Path,
+    model: Any = None,
+    optimizer: Any = None,
+    scheduler: Any = None,
+    extra: Any = None,
+) -> None:
+    """Write the state of a model, an optimiser and a schedule, with the random state.
+
+    The file is replaced in one move: if saving fails or is killed, the previous one stays whole.
+
+    Args:
+        extra: whatever else resuming needs, such as the epoch and the vocabulary: numbers, strings,
+            None and arrays, in lists, tuples and dicts. `load` returns it.
+    """
+    import safetensors.numpy
+
+    parts = _parts("save", path, model, optimizer, scheduler)
+    contents = {name: part.state_dict() for name, part in parts.items()}
+    contents |= {"random": random.get_state(), "extra": {} if extra is None else extra}
+    arrays: dict[str, np.ndarray] = {}
+    encoded = {name: _encode(value, name, arrays, 0) for name, value in contents.items()}
+    metadata = {_VERSION_KEY: str(FORMAT_VERSION), _CONTENTS_KEY: json.dumps(encoded)}
+    if len(json.dumps(metadata)) > _MAX_HEADER:
+        raise ValueError("save cannot hold over 100 MB of lists and text; store them as arrays")
+    _replace(path, safetensors.numpy.save(arrays, metadata))
+
+
+def load(
+    path: Path,
+    model: Any = None,
+    optimizer: Any = None,
+    scheduler: Any = None,
+    random_state: bool = True,
+) -> Any:
+    """Restore whichever of the three are given, and the random state. Return the saved `extra`.
+
+    It runs no code from the file, and an error leaves everything as it was. `load(path)` alone
+    reads `extra`, from which the model can then be built, and changes nothing.
+
+    Args:
+        random_state: False leaves the random state alone, so that samples differ between runs.
+    """
+    parts = _parts("load", path, model, optimizer, scheduler)
+    contents = _read(path)
+    for name in parts:
+        if name not in contents:
+            raise ValueError(f"{path} was saved without {name}=; load it without that too")
+    with contextlib.ExitStack() as undo:
+        # The model is last, and loads whole or not at all, so a refusal never touches it.
+        for name, part in reversed(parts.items()):
+            before = part.state_dict()
+            try:
+                part.load_state_dict(contents[name])
+            except (ValueError, TypeError, LookupError, AttributeError) as error:
+                raise ValueError(f"{path} does not fit this {name}: {error}") from error
+            undo.callback(part.load_state_dict, before)
+        if parts and random_state:
+            random.set_state(contents["random"])
+        undo.pop_all()
+    return contents["extra"]
+
+
+def _parts(action: str, path: Any, model: Any, optimizer: Any, scheduler: Any) -> dict[str, Any]:
+    if not isinstance(path, (str, os.PathLike)):
+        raise TypeError(
+            f"{action} expected a path first, but got {type(path).__name__}; "
+            f"write ts.{action}(path, model=model)"
+        )
+    given = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
+    parts = {name: part for name, part in given.items() if part is not None}
+    for name, part in parts.items():
+        if not hasattr(part, "load_state_dict"):
+            raise TypeError(
+                f"{action} expected the {name} itself, but got {type(part).__name__}; other values "
+                "go in extra="
+            )
+    return parts
+
+
+def _encode(value: Any, where: str, arrays: dict[str, np.ndarray], depth: int) -> Any:
+    """`value` as JSON. Its arrays go into `arrays`, named by their paths."""
+
+    def inner(item: Any, key: Any) -> Any:
+        return _encode(item, f"{where}/{key}", arrays, depth + 1)
+
+    if depth > MAX_DEPTH:
+        raise ValueError(f"save got values nested over {MAX_DEPTH} deep, or in themselves")
+    if isinstance(value, Tensor):
+        value = value.numpy()
+    elif isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"float": repr(value)}
+    if value is None or isinstance(value, (bool, int, float, str)):
+        return value
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf" and value.itemsize <= 8:
+        while where in arrays:  # the keys 1 and "1" spell one path
+            where += "'"
+        # safetensors writes the buffer as it lies, whatever the strides.
+        arrays[where] = np.asarray(value, order="C")
+        return {"array": where}
+    if isinstance(value, Mapping):
+        return {"dict": [[inner(key, key), inner(item, key)] for key, item in value.items()]}
+    if isinstance(value, (list, tuple)):
+        items = [inner(item, index) for index, item in enumerate(value)]
+        return items if isinstance(value, list) else {"tuple": items}
+    kind = f"an array of {value.dtype}" if isinstance(value, np.ndarray) else type(value).__name__
+    raise TypeError(
+        f"save expected numbers, strings, None and numeric arrays, in lists, tuples and dicts, but "
+        f"{where} is {kind}; convert it, with str(), list() or .tolist()"
+    )
+
+
+def _decode(value: Any, arrays: dict[str, np.ndarray]) -> Any:
+    match value:
+        case list():
+            return [_decode(item, arrays) for item in value]
+        case {"tuple": list(items)}:
+            return tuple(_decode(items, arrays))
+        case {"dict": list(pairs)}:
+            return dict(_decode(pairs, arrays))
+        case {"array": str(name)}:
+            return arrays[name]
+        case {"float": str(text)}:
+            return float(text)
+        case dict():
+            raise ValueError(f"unknown entry {list(value)}")
+    return value
+
+
+def _read(path: Path) -> dict[str, Any]:
+    import safetensors
+
+    with open(path, "rb"):  # Python's errors for a missing file or a directory are the clearer
+        pass
+    damaged = f"{path} is cut short, damaged, or not a safetensors file"
+    try:
+        with safetensors.safe_open(os.fspath(path), framework="np") as file:
+            metadata, names = file.metadata() or {}, file.keys()
+            _require_version(path, metadata.get(_VERSION_KEY))
+            arrays = {name: file.get_tensor(name) for name in names}
+    except (safetensors.SafetensorError, TypeError) as error:
+        raise ValueError(f"{damaged} ({error}); use another copy") from error
+    try:
+        contents = {k: _decode(v, arrays) for k, v in json.loads(metadata[_CONTENTS_KEY]).items()}
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        raise ValueError(f"{damaged} ({error!r}); use another copy") from error
+    match contents:
+        case {"random": (int(), int()), "extra": _}:
+            return contents
+    raise ValueError(f"{damaged} (it lacks the random state or extra); use another copy")
+
+
+def _require_version(path: Path, version: str | None) -> None:
+    if version is None:
+        raise ValueError(
+            f"{path} is a safetensors file, but ts.save did not write it. Read it with "
+            "safetensors.numpy.load_file, and pass the arrays to load_state_dict or "
+            "interop.load_torch_state."
+        )
+    if version != str(FORMAT_VERSION):
+        raise ValueError(
+            f"{path} has format version {version}, but this tinygrad_seq reads version "
+            f"{FORMAT_VERSION}; upgrade to a newer tinygrad_seq"
+        )
+
+
+def _replace(path: Path, data: bytes) -> None:
+    """Write beside `path`, and take its name only once everything is on the disk."""
+    target = os.path.realpath(path)  # a link keeps pointing at the checkpoint
+    partial = f"{target}.{os.urandom(4).hex()}.partial"
+    try:
+        with open(partial, "xb") as file:
+            with contextlib.suppress(FileNotFoundError):
+                os.chmod(partial, os.stat(target).st_mode)
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(partial, target)
+    except OSError as error:
+        raise OSError(error.errno, f"save failed: {error.strerror}", os.fspath(path)) from error
+    finally:
+        with contextlib.suppress(OSError):
+            os.remove(partial)
