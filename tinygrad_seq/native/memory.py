@@ -18,6 +18,7 @@ POOL_LIMIT = 1 << 28  # bytes kept idle
 # list and dict operation used here is atomic.
 _idle: dict[int, list[np.ndarray]] = {}
 
+_NO_BLOCK = np.empty(0, np.uint8)
 _DATA_FIELD = object.__basicsize__  # NumPy's C ABI puts `data` right after the object's header
 _pointer_at = ctypes.c_size_t.from_address
 
@@ -27,25 +28,26 @@ def address(array: np.ndarray) -> int:
     return _pointer_at(id(array) + _DATA_FIELD).value
 
 
-class _Lease:
-    """Owns a block on behalf of an array and all of its views, and returns it when they die."""
+class Lease:
+    """`size` bytes from the pool, starting on a cache line. They go back when this object dies.
 
-    __slots__ = ("__array_interface__", "block")
+    An array made from a lease has it as its base, as do all views of that array.
+    """
 
-    def __init__(self, block: np.ndarray, shape: tuple[int, ...], dtype: np.dtype) -> None:
-        self.block = block
-        start = -(-address(block) // ALIGNMENT) * ALIGNMENT
-        self.__array_interface__ = {
-            "data": (start, False),
-            "shape": shape,
-            "typestr": dtype.str,
-            "version": 3,
-        }
+    __slots__ = ("__array_interface__", "address", "block")
+
+    def __init__(self, size: int) -> None:
+        self.block = _NO_BLOCK  # for `__del__`, should memory run out
+        size += ALIGNMENT
+        # Eight sizes per octave, so that similar requests share blocks.
+        grain = 1 << (size.bit_length() - 4)
+        self.block = _take(-(-size // grain) * grain)
+        self.address = -(-address(self.block) // ALIGNMENT) * ALIGNMENT
 
     # The defaults keep these reachable while the interpreter shuts down.
     def __del__(self, idle: Any = _idle, limit: int = POOL_LIMIT) -> None:
         size = self.block.size
-        if size <= limit:
+        if 0 < size <= limit:
             idle.setdefault(size, []).append(self.block)
 
 
@@ -70,10 +72,14 @@ def _take(size: int) -> np.ndarray:
 
 def aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """An uninitialised array that starts on a cache line."""
-    size = math.prod(shape) * dtype.itemsize + ALIGNMENT
-    # Eight sizes per octave, so that similar requests share blocks.
-    grain = 1 << (size.bit_length() - 4)
-    return np.asarray(_Lease(_take(-(-size // grain) * grain), shape, dtype))
+    lease = Lease(math.prod(shape) * dtype.itemsize)
+    lease.__array_interface__ = {  # type: ignore[attr-defined]
+        "data": (lease.address, False),
+        "shape": shape,
+        "typestr": dtype.str,
+        "version": 3,
+    }
+    return np.asarray(lease)
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

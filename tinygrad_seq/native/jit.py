@@ -1,0 +1,69 @@
+"""From LLVM IR to functions that Python can call. llvmlite is imported on first use."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from tinygrad_seq.native.target import Target, host
+
+# Held while code is generated. A fork waits for it, so that no child inherits a half-made module.
+compiling = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=compiling.acquire, after_in_parent=compiling.release, after_in_child=compiling.release
+    )
+
+
+def optimised(text: str, target: Target, context: Any) -> tuple[Any, Any]:
+    """Parse, verify and tidy a module. Return it with a machine to generate its code."""
+    import llvmlite.binding as llvm
+
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    llvm.initialize_native_asmparser()
+    machine = llvm.Target.from_triple(target.triple).create_target_machine(
+        cpu=target.cpu, features=target.features, opt=2, jit=True
+    )
+    module = llvm.parse_assembly(text, context)
+    module.triple, module.data_layout = target.triple, str(machine.target_data)
+    module.verify()
+    # The IR is vectorised and unrolled already. It only needs its variables put in registers.
+    with (
+        llvm.create_pipeline_tuning_options(speed_level=1) as options,
+        llvm.create_pass_builder(machine, options) as builder,
+        llvm.create_new_module_pass_manager() as passes,
+    ):
+        passes.add_sroa_pass()
+        passes.add_simplify_cfg_pass()
+        passes.run(module, builder)
+    return module, machine
+
+
+class MachineCode:
+    """A compiled module. Its functions are valid for as long as this object lives."""
+
+    def __init__(self, text: str) -> None:
+        import llvmlite.binding as llvm
+
+        with compiling:
+            # A context of its own, since a context keeps every constant that it has seen.
+            self._context = llvm.create_context()
+            self._engine = llvm.create_mcjit_compiler(*optimised(text, host(), self._context))
+            self._engine.finalize_object()
+
+    def address(self, name: str) -> int:
+        return self._engine.get_function_address(name)
+
+    def function(self, name: str, arguments: int = 1) -> Callable[..., None]:
+        """A function of integers and addresses. Calling it releases the GIL."""
+        return ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * arguments)(self.address(name))
+
+
+def keep_forever(value: Any) -> Any:
+    """Never free `value`: a worker thread may still be using it while the interpreter exits."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+    return value

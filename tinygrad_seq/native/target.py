@@ -1,0 +1,59 @@
+"""The processor that code is generated for."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import os
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Target(NamedTuple):
+    triple: str
+    cpu: str
+    features: str
+    vector_bytes: int
+    registers: int  # vector registers
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    @property
+    def is_arm(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64"))
+
+    def lanes(self, dtype: np.dtype) -> int:
+        """How many values of `dtype` fill a vector."""
+        return self.vector_bytes // dtype.itemsize
+
+
+@functools.cache
+def available() -> bool:
+    """Whether machine code can be generated here."""
+    return importlib.util.find_spec("llvmlite") is not None
+
+
+@functools.cache
+def host() -> Target:
+    """This machine. On x86, `TINYGRAD_SEQ_VECTOR_BITS` (256 or 128) stands in for an older one."""
+    import llvmlite.binding as llvm
+
+    try:
+        features = llvm.get_host_cpu_features()
+    except RuntimeError:  # LLVM cannot tell on some systems; the CPU's name then decides
+        features = llvm.FeatureMap()
+    target = Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features.flatten(), 16, 32)
+    if not target.is_x86:
+        return target
+
+    bits = 512 if features.get("avx512vl") else 256 if features.get("avx2") else 128
+    asked = os.environ.get("TINYGRAD_SEQ_VECTOR_BITS") or str(bits)
+    if asked not in ("128", "256", "512"):
+        raise ValueError(f"TINYGRAD_SEQ_VECTOR_BITS must be 128, 256 or 512, but is {asked!r}")
+    if int(asked) < bits:
+        bits = int(asked)
+        target = target._replace(cpu="x86-64-v3" if bits == 256 else "x86-64", features="")
+    return target._replace(vector_bytes=bits // 8, registers=32 if bits == 512 else 16)

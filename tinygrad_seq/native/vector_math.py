@@ -1,0 +1,132 @@
+"""exp, log and their relatives on whole vectors, to within a few units in the last place.
+
+Each reduces its argument to a small range and sums a Taylor series there. The series stop where the
+next term is below the format's precision over that range.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from decimal import Decimal
+from typing import NamedTuple
+
+from tinygrad_seq.native.values import Register, Type
+
+
+class _Format(NamedTuple):
+    fraction_bits: int
+    bias: int
+    exp_terms: int  # for |r| ≤ ln(2) / 2
+    log_terms: int  # for |s| ≤ 3 − 2√2
+
+    @property
+    def overflow(self) -> float:
+        """A little past the largest x whose exponential is finite."""
+        return (self.bias + 1.25) * math.log(2)
+
+    @property
+    def negligible(self) -> float:
+        """exp(−x) vanishes beside 1 from here on."""
+        return (self.fraction_bits + 4) * math.log(2)
+
+
+_FORMATS = {32: _Format(23, 127, 7, 4), 64: _Format(52, 1023, 13, 10)}
+
+
+def _ln2_parts(format: _Format) -> tuple[float, float]:
+    """ln 2 as a short number, whose products with exponents are exact, and the rest."""
+    scale = 2 ** (format.fraction_bits // 2)
+    short = round(math.log(2) * scale) / scale
+    return short, float(Decimal(2).ln() - Decimal(short))
+
+
+def _polynomial(x: Register, coefficients: Sequence[float]) -> Register:
+    """`coefficients[0] + coefficients[1] * x + ...`, by Horner's rule."""
+    result = x.like(coefficients[-1])
+    for coefficient in coefficients[-2::-1]:
+        result = result.times_plus(x, coefficient)
+    return result
+
+
+def _reduce(x: Register) -> tuple[Register, Register]:
+    """Write exp(x) as 2ⁿ (1 + p). Return p, and an integer whose low bits hold n + bias."""
+    format = _FORMATS[x.type.bits]
+    # Adding this pushes the fraction out of a float, which rounds it to an integer.
+    shifter = 1.5 * 2**format.fraction_bits + format.bias
+    shifted = x.times_plus(1 / math.log(2), shifter)
+    n = shifted - shifter
+    short, rest = _ln2_parts(format)
+    r = n.times_plus(-rest, n.times_plus(-short, x))
+    series = _polynomial(r, [1 / math.factorial(k) for k in range(2, format.exp_terms + 1)])
+    return (r * r).times_plus(series, r), shifted.bits_as("i")
+
+
+def _power_of_two(biased: Register) -> Register:
+    return (biased << _FORMATS[biased.type.bits].fraction_bits).bits_as("f")
+
+
+def exp(x: Register) -> Register:
+    format = _FORMATS[x.type.bits]
+    p, biased = _reduce(x.at_most(format.overflow).at_least(-format.overflow - format.negligible))
+    # 2ⁿ in two factors, since it may itself be out of range when the result is not.
+    half = (biased + format.bias) >> 1
+    return (p + 1) * _power_of_two(half) * _power_of_two(biased + format.bias - half)
+
+
+def expm1(x: Register) -> Register:
+    format = _FORMATS[x.type.bits]
+    p, biased = _reduce(x.at_most(format.overflow).at_least(-format.negligible))
+    half_scale = _power_of_two(biased - 1)
+    result = half_scale.times_plus(p, half_scale - 0.5) * 2
+    return (p == x).choose(x, result)  # a tiny x would lose its last bit by being halved
+
+
+def sigmoid(x: Register) -> Register:
+    format = _FORMATS[x.type.bits]
+    p, biased = _reduce((-x).at_most(format.overflow).at_least(-format.negligible))
+    return 1 / _power_of_two(biased).times_plus(p + 1, 1)
+
+
+def tanh(x: Register) -> Register:
+    """By way of expm1, since 2σ(2x) − 1 loses all relative accuracy near 0."""
+    p, biased = _reduce((x.intrinsic("fabs") * 2).at_most(_FORMATS[x.type.bits].negligible))
+    scale = _power_of_two(biased)
+    grown = scale.times_plus(p, scale - 1)
+    return (grown / (grown + 2)).intrinsic("copysign", x)
+
+
+def log(x: Register) -> Register:
+    """With x = 2ᵉ m and s = (m − 1) / (m + 1), log m = 2 (s + s³/3 + s⁵/5 + ...)."""
+    format = _FORMATS[x.type.bits]
+    digits = format.fraction_bits
+    subnormal = x < 2.0 ** (1 - format.bias)
+    bits = subnormal.choose(x * 2.0**digits, x).bits_as("i")
+    # Counting from √½ gives the exponent that leaves m between √½ and √2.
+    exponent = (bits - x.like(math.sqrt(0.5)).bits_as("i")) >> digits
+    f = (bits - (exponent << digits)).bits_as("f") - 1
+    e = exponent.to(Type("i", 32)).to(x.type) - subnormal.choose(x.like(digits), 0)
+
+    s = f / (f + 2)
+    z = s * s
+    tail = z * _polynomial(z, [2 / (2 * k + 1) for k in range(1, format.log_terms + 1)])
+    log_m = s.times_plus(tail - f, f)  # 2s = f − sf, which keeps the leading term exact
+    short, rest = _ln2_parts(format)
+    result = e.times_plus(short, e.times_plus(rest, log_m))
+    special = (x == 0).choose(-math.inf, (x < 0).choose(math.nan, x))
+    return ((x > 0) & (x < math.inf)).choose(result, special)
+
+
+def log1p(x: Register) -> Register:
+    """log(1 + x), plus a first-order correction for what rounding the sum lost."""
+    u = x + 1
+    return log(u) + ((u > 0) & (u < math.inf)).choose((x - (u - 1)) / u, 0)
+
+
+def per_lane(name: str, x: Register) -> Register:
+    """Call the C library's function `name` on each lane."""
+    name += "f" if x.type.bits == 32 else ""
+    result = x
+    for lane in range(x.type.lanes):
+        result = result.with_lane(lane, x.function.call(name, [x.lane(lane)], x.type.times(0)))
+    return result
