@@ -1,6 +1,7 @@
 """Compare tinygrad_seq with PyTorch, JAX and ONNX Runtime, and check each target.
 
 Frameworks run in separate processes, one at a time, and are timed only if their results agree.
+Keep the machine otherwise idle: other work slows thread pools by very different amounts.
 The exit status is 1 if a case fails. A missed target is reported, and is not a failure.
 
 examples:

@@ -91,9 +91,7 @@ class Comparison(contextlib.ExitStack):
 
     def figure(self, framework, case, arrays, variants):
         if case.unit == "MB":
-            # Memory hardly depends on threads, so each kind of variant is measured once.
-            kinds = {name.split(",")[0]: name for name in variants}.values()
-            value, variant = min((peak(start(framework), case, arrays, n), n) for n in kinds)
+            value, variant = min((peak(start(framework), case, arrays, n), n) for n in variants)
         else:
             time.sleep(SETTLING_SECONDS)
             seconds, variant = self.worker(framework)("time", self.budget)

@@ -78,7 +78,10 @@ def measure(budget):
     """The suite's table."""
     header = ["work", "small shape", "ms", "large shape", "ms", "plain LSTMs: small, large"]
     header += ["10× length: time, memory", "10× batch: time, memory"]
-    table = Table("scaling", "Other work on an LSTM, and how it grows", header)
+    title = (
+        f"Other work on an LSTM, and its growth (memory counts as {LEAST_MEGABYTES} MB at least)"
+    )
+    table = Table("scaling", title, header)
     with Worker(__name__) as worker:
         for work in WORKS:
             try:
@@ -103,7 +106,8 @@ def measured(work, worker, budget):
 
 
 def add_row(table, record):
-    work, ms, megabytes = record["case"], record["ms"], record["MB"]
+    work, ms = record["case"], record["ms"]
+    megabytes = {size: max(value, LEAST_MEGABYTES) for size, value in record["MB"].items()}
     small, large, most = WORKS[work]
     table.records.append(record)
     row = [work, str(small), number(ms["small"]), str(large), number(ms["large"]), ""]
@@ -112,7 +116,7 @@ def add_row(table, record):
         row[-1] = factors(costs)
         table.target(f"{work} within {most:g} plain LSTMs", row[-1], max(costs) <= most)
     growths = [
-        (ms[size] / ms["small"], megabytes[size] / max(megabytes["small"], LEAST_MEGABYTES))
+        (ms[size] / ms["small"], megabytes[size] / megabytes["small"])
         for size in ("length", "batch")
     ]
     table.rows.append([*row, *map(factors, growths)])

@@ -19,3 +19,16 @@ class Job:
     run: Callable[[], Any]  # the call that is timed
     results: Callable[[], dict[str, Any]]  # does the work once more, and returns what to compare
     setup: Callable[[], Any] = lambda: None  # comes before either, and is not timed
+
+
+def gradient_call(forward, parameters):
+    """What is timed for us and for PyTorch alike: clear the gradients, run forward and backward."""
+
+    def run():
+        for parameter in parameters.values():
+            parameter.grad = None
+        ys = forward()
+        (ys**2).sum().backward()
+        return ys
+
+    return run

@@ -9,7 +9,7 @@ from torch.nn.utils import rnn
 
 from benchmarks.cases import GATES
 from benchmarks.equations import CELLS, surrogate
-from benchmarks.frameworks import CHAIN, Job
+from benchmarks.frameworks import CHAIN, Job, gradient_call
 
 VERSION = torch.__version__
 THREADS = sorted({1, 2, torch.get_num_threads()})
@@ -67,13 +67,7 @@ def built_in(cell, parameters, prefixes=("",)):
 
 def differentiated(forward, parameters, layout=lambda grad: grad, unpack=lambda ys: ys):
     """`run` and `results` for the gradient of the sum of `forward`'s squared outputs."""
-
-    def run():
-        for parameter in parameters.values():
-            parameter.grad = None
-        ys = forward()
-        (ys**2).sum().backward()
-        return ys
+    run = gradient_call(forward, parameters)
 
     def results():
         ys = unpack(run().detach())
@@ -106,6 +100,8 @@ def gradients(case, arrays):
         return differentiated(lambda: layer(xs)[0], parameters, torch.t)
 
     jobs = on_each_thread_count("built-in", fused) if case.cell in GATES else {}
+    if case.suite == "memory":  # threads hardly change it, and the loop needs more
+        return dict([next(iter(jobs.items()))])
     return jobs | on_each_thread_count("loop", loop)
 
 

@@ -4,7 +4,7 @@ import numpy as np
 
 import tinygrad_seq as ts
 from benchmarks.cases import GATES
-from benchmarks.frameworks import CHAIN, Job
+from benchmarks.frameworks import CHAIN, Job, gradient_call
 from tinygrad_seq import cells, nn, optim
 
 VERSION = ts.__version__
@@ -44,13 +44,7 @@ def problem(case, arrays):
 
 def differentiated(forward, parameters):
     """The job of finding the gradient of the sum of `forward`'s squared outputs."""
-
-    def run():
-        for parameter in parameters.values():
-            parameter.grad = None
-        ys = forward()
-        (ys**2).sum().backward()
-        return ys
+    run = gradient_call(forward, parameters)
 
     return {"default": Job(run, lambda: {"ys": run().numpy(), **grads(parameters)})}
 
