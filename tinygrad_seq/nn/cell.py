@@ -46,7 +46,7 @@ class Cell(Module):
         """Raise if a layer's input has a wrong shape. By default, anything passes."""
 
     def __call__(self, /, *args: Any, **context: Any) -> Any:
-        """Run one step. Without a state, it starts from `initial_state`."""
+        """Run one step. `cell(x)`, or a state of None, starts from `initial_state`."""
         if args and (len(args) > 1 or not context):
             x, state, *others = args if len(args) > 1 else (*args, None)
             if state is None and knows_its_state(self):

@@ -187,7 +187,9 @@ def _outline(module: Module, path: str, shown: dict[int, str]) -> list[str]:
 
 def parameter_dtype(module: Module) -> np.dtype | None:
     """The dtype of a module's parameters, or None if it has none."""
+    # Every call of a layer asks, and one is nearly always within two attributes of the top.
     for value in module.__dict__.values():
-        if isinstance(value, Parameter):  # the usual case, which needs no search
-            return value.array.dtype
+        for inner in value.__dict__.values() if isinstance(value, Module) else (value,):
+            if isinstance(inner, Parameter):
+                return inner.array.dtype
     return next((parameter.dtype for parameter in module.parameters()), None)
