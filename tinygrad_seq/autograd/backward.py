@@ -7,6 +7,7 @@ however often the value was used, before it is passed on.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection, Hashable, Iterable, Sequence
 from operator import attrgetter
 from types import FunctionType
@@ -16,7 +17,7 @@ from numpy import ndarray
 
 from tinygrad_seq.autograd.mode import thread
 from tinygrad_seq.autograd.nodes import FunctionNode, Variable, functions_behind, next_order
-from tinygrad_seq.autograd.operation import Compound
+from tinygrad_seq.autograd.operation import Compound, Shape
 from tinygrad_seq.autograd.tensor import Tensor, wrap
 
 _ORDER = attrgetter("order")
@@ -169,11 +170,15 @@ def _fitted(grad: Any, variable: Variable) -> Any:
 
 def unbroadcast(grad: Any, shape: tuple[int, ...]) -> Any:
     """Sum `grad` down to `shape`: a value that was repeated gets the gradient of every repeat."""
-    added = grad.ndim - len(shape)
-    stretched = [
-        added + axis for axis, size in enumerate(shape) if size != grad.shape[added + axis]
-    ]
-    return grad.sum((*range(added), *stretched)).reshape(shape)
+    total = grad.sum(_repeated_axes(shape, grad.shape))
+    return total if total.shape == shape else total.reshape(shape)
+
+
+@functools.lru_cache(maxsize=256)
+def _repeated_axes(shape: Shape, broadcast: Shape) -> tuple[int, ...]:
+    added = len(broadcast) - len(shape)
+    stretched = [axis for axis, size in enumerate(shape, added) if size != broadcast[axis]]
+    return (*range(added), *stretched)
 
 
 def _make_dense(variable: Variable, parts: list[SparseGradient], sums: dict[Variable, Any]) -> None:

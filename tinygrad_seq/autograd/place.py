@@ -100,13 +100,9 @@ class Scope:
             yield scope
             scope = scope.parent
 
-    def moved(self, old: Scope | None, new: Scope | None) -> Scope | None:
-        """This scope as it would be had its ancestor `old` been `new`."""
-        if self is old:
-            return new
-        twin = Scope(
-            self.parent.moved(old, new) if self.parent else new, None, self.loop, self.step
-        )
+    def inside(self, parent: Scope | None) -> Scope:
+        """A copy of this scope with another parent."""
+        twin = Scope(parent, None, self.loop, self.step)
         twin.module, twin.label = self.module, self.label
         return twin
 

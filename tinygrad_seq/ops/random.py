@@ -136,6 +136,8 @@ def _unit(sizes: Shape, dtype: Any) -> Tensor:
 def uniform(shape: Any = None, low: Any = 0.0, high: Any = 1.0, dtype: Any = np.float32) -> Tensor:
     """Numbers spread evenly between `low` and `high`. The shape is by default theirs."""
     unit = _unit(_covering("uniform", shape, low, high), dtype)
+    high = np.array(high) if isinstance(high, list) else high
+    low = np.array(low) if isinstance(low, list) else low
     return unit if _is(low, 0) and _is(high, 1) else low + (high - low) * unit
 
 
@@ -152,10 +154,11 @@ def _covering(draw: str, shape: Any, *parameters: Any) -> Shape:
     """The shape of a draw. Were a parameter larger, several results would share one number."""
     needed = np.broadcast_shapes(*map(np.shape, parameters))
     sizes = needed if shape is None else integers(shape)
-    if min(sizes, default=0) < 0 or not broadcasts_to(needed, sizes):
+    misplaced = tuple in map(type, parameters)  # as in NumPy's `uniform(0, 1, (3,))`
+    if misplaced or min(sizes, default=0) < 0 or not broadcasts_to(needed, sizes):
         raise ValueError(
             f"{draw} expected a shape that its parameters, of shape {needed}, broadcast to, but "
-            f"got {shape}. Give the shape as one tuple."
+            f"got {shape}. Give the shape first, as one tuple."
         )
     return sizes
 

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import builtins
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from tinygrad_seq.autograd.operation import Keeps, Operation, apply
+from tinygrad_seq.autograd.operation import Keeps, Operation, Shape, apply
 from tinygrad_seq.autograd.tensor import Tensor
-from tinygrad_seq.ops.axes import many_axes, one_axis
+from tinygrad_seq.ops.axes import integers, many_axes, one_axis
 from tinygrad_seq.ops.convert import as_floating, as_tensor
 from tinygrad_seq.ops.elementary import exp, log, sqrt
 from tinygrad_seq.ops.gradient_flow import hold
@@ -92,15 +93,19 @@ def _widened(x: Any) -> Tensor:
     return x if kind == "f" else x.astype(np.uint64 if kind == "u" else np.int64)
 
 
-def _reduce(kind: type[Reduction], x: Tensor, axis: Any, keepdims: bool) -> Tensor:
-    axes = many_axes(axis, x.array.ndim, kind.name)
-    if len(axes) > 1:
-        axes = tuple(sorted(axes))
-    if kind is not Sum and 0 in [x.shape[each] for each in axes]:
+def _reduce(kind: Any, x: Tensor, axis: Any, keepdims: bool) -> Tensor:
+    axis = None if axis is None else integers(axis)
+    return apply(_reduction(kind, x.array.shape, axis, bool(keepdims)), (x,))
+
+
+@functools.lru_cache(maxsize=256)
+def _reduction(kind: Any, shape: Shape, axis: Shape | None, keepdims: bool) -> Reduction:
+    axes = tuple(sorted(many_axes(axis, len(shape), kind.name)))
+    if kind is not Sum and 0 in [shape[each] for each in axes]:
         raise ValueError(
-            f"{kind.name} expected at least one element along axis {axis}, but got shape {x.shape}"
+            f"{kind.name} expected at least one element along axes {axes}, but got shape {shape}"
         )
-    return apply(kind(axes, bool(keepdims)), (x,))
+    return kind(axes, keepdims)
 
 
 def _count(x: Tensor, axis: Any, operation: str) -> int:
