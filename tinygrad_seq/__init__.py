@@ -8,7 +8,10 @@ from tinygrad_seq.autograd.gradients import grad, jacobian
 from tinygrad_seq.autograd.graph import graph
 from tinygrad_seq.autograd.mode import is_grad_enabled, no_grad
 from tinygrad_seq.autograd.tensor import Tensor
+from tinygrad_seq.check import GradcheckError, detect_anomaly, gradcheck, record
+from tinygrad_seq.checkpoint import load, save
 from tinygrad_seq.errors import CompileError, NotCompiledWarning
+from tinygrad_seq.native.threads import get_num_threads, set_num_threads
 from tinygrad_seq.ops import (
     abs,
     add,
@@ -44,6 +47,7 @@ from tinygrad_seq.ops import (
     flip,
     floor,
     floor_divide,
+    from_dlpack,
     full,
     full_like,
     gelu,
@@ -116,6 +120,7 @@ __version__ = "0.1.0"
 __all__ = [
     "CompileError",
     "Function",
+    "GradcheckError",
     "NotCompiledWarning",
     "Tensor",
     "abs",
@@ -139,6 +144,7 @@ __all__ = [
     "cross_entropy",
     "cumsum",
     "detach",
+    "detect_anomaly",
     "divide",
     "dot",
     "einsum",
@@ -152,10 +158,13 @@ __all__ = [
     "flip",
     "floor",
     "floor_divide",
+    "from_dlpack",
     "full",
     "full_like",
     "gelu",
+    "get_num_threads",
     "grad",
+    "gradcheck",
     "graph",
     "greater",
     "greater_equal",
@@ -166,6 +175,7 @@ __all__ = [
     "leaky_relu",
     "less",
     "less_equal",
+    "load",
     "log",
     "log1p",
     "log_softmax",
@@ -188,17 +198,21 @@ __all__ = [
     "one_hot",
     "ones",
     "ones_like",
+    "ops",
     "outer",
     "pad",
     "power",
     "random",
+    "record",
     "relu",
     "remainder",
     "reshape",
     "roll",
+    "save",
     "scan",
     "seed",
     "sequence_mask",
+    "set_num_threads",
     "sigmoid",
     "sign",
     "silu",

@@ -37,7 +37,9 @@ def routines(dtype: np.dtype) -> Routines:
     packing, multiplication = table + 16, table + 16 + 8 * len(tiles.Packing._fields)
     for index, (name, arguments) in enumerate([("pack", packing), ("multiply", multiplication)]):
         task = code.pointer_to(module.functions[name])
-        code.call(threads.fork_join_address(), [mailboxes, task, arguments, code.word(table, index)])
+        code.call(
+            threads.fork_join_address(), [mailboxes, task, arguments, code.word(table, index)]
+        )
     built = keep_forever(MachineCode(str(module)))
     return Routines(built.address("multiply"), built.address("pack"), built.function(code.name, 2))
 

@@ -34,7 +34,9 @@ _IDLE, _POSTED, _RUNNING = range(3)
 
 
 def _default_count() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
     limit = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
     return min(cores, int(limit) if limit.isdecimal() and int(limit) else cores, MAX_THREADS)
 

@@ -136,11 +136,15 @@ def _emit_tile(module: Module, vector: Type, rows: int, vectors: int) -> Functio
             at = addend + given.addend_row * row + column * size
             totals[row, column].value += code.load(vector, at, masks[column])
     for row, column in places:
-        code.store(totals[row, column].value, out + given.out_row * row + column * size, masks[column])
+        code.store(
+            totals[row, column].value, out + given.out_row * row + column * size, masks[column]
+        )
     return code
 
 
-def _share(total: Register, part: Register, parts: Register, grain: int) -> tuple[Register, Register]:
+def share(
+    total: Register, part: Register, parts: Register, grain: int
+) -> tuple[Register, Register]:
     """The start and stop of one part of `total`, in whole grains."""
     grains = (total + (grain - 1)) // grain
     return grains * part // parts * grain, (grains * (part + 1) // parts * grain).at_most(total)
@@ -155,8 +159,8 @@ def _emit_multiply(module: Module, vector: Type) -> None:
 
     bounds = [Variable(code.integer(each)) for each in (0, given.rows, 0, given.columns)]
     with code.when(given.row_parts * given.column_parts > 1):
-        rows = _share(given.rows, part // given.column_parts, given.row_parts, TILE_ROWS)
-        columns = _share(given.columns, part % given.column_parts, given.column_parts, width)
+        rows = share(given.rows, part // given.column_parts, given.row_parts, TILE_ROWS)
+        columns = share(given.columns, part % given.column_parts, given.column_parts, width)
         for bound, value in zip(bounds, (*rows, *columns)):
             bound.value = value
     first_row, last_row, first_column, last_column = (bound.value for bound in bounds)
@@ -195,7 +199,7 @@ def _emit_pack(module: Module, vector: Type) -> None:
     given = _read(code, Packing, 2)
     lanes, item = vector.lanes, vector.bits // 8
     width = tile_vectors(module.target) * lanes
-    first, last = _share(given.columns, code.parameters[1], given.parts, width)
+    first, last = share(given.columns, code.parameters[1], given.parts, width)
 
     def source(k: Any, column: Any) -> Register:
         return given.source + k * given.source_row + column * given.source_column

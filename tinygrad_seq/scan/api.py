@@ -2,17 +2,28 @@
 
 from __future__ import annotations
 
+import os
+import sys
+import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from tinygrad_seq import ops
-from tinygrad_seq.autograd.mode import override
+from tinygrad_seq.autograd.mode import override, thread
+from tinygrad_seq.autograd.place import is_ours
+from tinygrad_seq.autograd.tensor import Tensor
+from tinygrad_seq.errors import CompileError, NotCompiledWarning
 from tinygrad_seq.ops.random import private_stream
 from tinygrad_seq.scan.arguments import Scan, checked
+from tinygrad_seq.scan.compiled import prepare, run_compiled
 from tinygrad_seq.scan.loop import run_loop, running_order
-from tinygrad_seq.scan.padding import Pair
+from tinygrad_seq.scan.padding import Pair, padding_inputs, with_padding
+from tinygrad_seq.scan.purity import Snapshot
+from tinygrad_seq.scan.tracing import Spoiled, StepFailed
+
+T = TypeVar("T")
 
 
 def scan(
@@ -48,14 +59,57 @@ def scan(
             and `breakpoint()` work; `TINYGRAD_SEQ_COMPILE=0` makes that the default.
     """
     call = checked(step, xs, state, steps, lengths, mask, resets, reset_state, reverse, checkpoint)
-    if not running_order(call.loop):
+    if call.loop.length == 0 or not (call.loop.mask is None or call.loop.mask.any()):
         return call.results(*_without_steps(call))
-    return call.results(*run_loop(call.step, call.xs, call.state, call.loop))
+    prepared = attempt(lambda: prepare(call), call, compile)
+    if prepared is None:
+        return call.results(*run_loop(call.step, call.xs, call.state, call.loop))
+    return call.results(*run_compiled(*prepared))
+
+
+def attempt(compiling: Callable[[], T], call: Scan, compile: bool | None) -> T | None:
+    """The result of `compiling`, or None if the step is to run in Python. Warns as `scan` says."""
+    mode = thread.mode
+    if compile is None and os.environ.get("TINYGRAD_SEQ_COMPILE") == "0":
+        compile = False
+    # A scan inside a traced step is unrolled into that step. Observers need to see every step.
+    if (compile is not None and not compile) or mode.trace is not None or mode.observers:
+        return None
+    try:
+        return compiling()
+    except Spoiled:
+        raise
+    except CompileError as error:
+        refusal = error
+    if isinstance(refusal, StepFailed):
+        _trial_step(call, [each[running_order(call.loop)[0]] for each in call.xs])
+    if compile:
+        raise refusal
+    frame, level = sys._getframe(), 1
+    while is_ours(frame.f_code.co_filename) and frame.f_back is not None:
+        frame, level = frame.f_back, level + 1
+    message = (
+        f"this scan runs as a slow Python loop, because {refusal} compile=False silences this."
+    )
+    warnings.warn(message, NotCompiledWarning, stacklevel=level)
+    return None
+
+
+def _trial_step(call: Scan, x: list[Tensor]) -> list[Tensor]:
+    """Run the step once on values and leave no mark, to see its outputs or its error."""
+    snapshot = Snapshot(call.flat.step)
+    try:
+        with override(observers=()), private_stream(0), np.errstate(all="ignore"):
+            if call.loop.mask is None or not call.loop.mask.any():
+                return call.step(x, call.state)[0]
+            time = running_order(call.loop)[0]
+            padding = [each[time] for each in padding_inputs(call.loop.mask)]
+            return with_padding(call.step)(x + padding, call.state)[0]
+    finally:
+        snapshot.restore()
 
 
 def _without_steps(call: Scan) -> Pair:
-    """Zero outputs and the initial state. One trial step tells the outputs' shapes."""
-    x = [ops.zeros(each.shape[1:], each.dtype) for each in call.xs]
-    with override(recording=False, observers=()), private_stream(0), np.errstate(all="ignore"):
-        y, _ = call.step(x, call.state)
+    """Zero outputs and the initial state."""
+    y = _trial_step(call, [ops.zeros(each.shape[1:], each.dtype) for each in call.xs])
     return [ops.zeros((call.loop.length, *each.shape), each.dtype) for each in y], call.state

@@ -22,8 +22,13 @@ def running_order(loop: Loop) -> Sequence[int]:
     return times[::-1] if loop.reverse else times
 
 
-def run_loop(step: Step, xs: list[Tensor], state: list[Tensor], loop: Loop) -> Pair:
-    """Call `step` once for each time step, and stack its outputs. At least one step must run."""
+def run_loop(
+    step: Step, xs: list[Tensor], state: list[Tensor], loop: Loop, pad: bool = True
+) -> Pair:
+    """Call `step` once for each time step, and stack its outputs. At least one step must run.
+
+    `pad=False` is for a step that is already wrapped by `with_padding`.
+    """
     if loop.mask is not None:
         padded, padding = with_padding(step), padding_inputs(loop.mask)
     times = running_order(loop)
@@ -32,7 +37,7 @@ def run_loop(step: Step, xs: list[Tensor], state: list[Tensor], loop: Loop) -> P
     for time in times:
         with override(scope=Scope(around, loop=loop, step=time)):
             x = [_at(each, time) for each in xs]
-            if loop.mask is None or loop.mask[time].all():
+            if loop.mask is None or not pad or loop.mask[time].all():
                 y, state = step(x, state)
             else:
                 y, state = padded(x + [each[time] for each in padding], state)

@@ -1,0 +1,149 @@
+"""The instructions for each elementwise primitive. Edge cases follow NumPy."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tinygrad_seq.native import vector_math
+from tinygrad_seq.native.values import INT32, Register, Type
+from tinygrad_seq.ops.random import GOLDEN_GAMMA, MIXING
+
+_MULTIPLIED_UP_TO = 8  # larger powers of floats would gather too much rounding error
+
+
+def _is_float(x: Register) -> bool:
+    return x.type.kind == "f"
+
+
+def _abs(x: Register) -> Register:
+    return x.intrinsic("fabs") if _is_float(x) else (x < 0).choose(-x, x)
+
+
+def _maximum(a: Register, b: Register) -> Register:
+    return (b != b).choose(b, a.at_least(b))
+
+
+def _minimum(a: Register, b: Register) -> Register:
+    return (b != b).choose(b, a.at_most(b))
+
+
+def _power(operation: Any, x: Register) -> Register:
+    exponent = operation.exponent
+    if exponent in (0.5, -0.5):
+        return x.intrinsic("sqrt") if exponent > 0 else 1 / x.intrinsic("sqrt")
+    if _is_float(x) and (abs(exponent) > _MULTIPLIED_UP_TO or exponent % 1):
+        return x.intrinsic("pow", exponent)
+    base, result = 1 / x if exponent < 0 else x, None
+    for bit in bin(int(abs(exponent)))[:1:-1]:
+        if bit == "1":
+            result = base if result is None else result * base
+        base = base * base
+    return x.like(1) if result is None else result
+
+
+def _divmod(a: Register, b: Register) -> tuple[Register, Register]:
+    """The quotient rounded down, and the remainder with the sign of `b`."""
+    # Dividing an integer by 0, or the lowest one by −1, would stop the process.
+    negates = (b == -1) & (b < 0)
+    divisor = b if _is_float(b) else ((b == 0) | negates).choose(1, b)
+    remainder = a % divisor
+    overshot = (remainder != 0) & ((remainder < 0) ^ (b < 0))
+    if _is_float(a):
+        quotient = ((a - remainder) / b + 0.5).intrinsic("floor") - overshot.to(a.type)
+        quotient = (b == 0).choose(a / b, quotient)
+    else:
+        quotient = (b == 0).choose(0, negates.choose(-a, a // divisor - overshot.to(a.type)))
+    return quotient, overshot.choose(remainder + b, remainder)
+
+
+def _softplus_of_negative(distance: Register) -> Register:
+    return vector_math.log1p(vector_math.exp(-_abs(distance)))
+
+
+def _logaddexp(a: Register, b: Register) -> Register:
+    return (a == b).choose(a + math.log(2), a.at_least(b) + _softplus_of_negative(a - b))
+
+
+def _uniform(operation: Any, key: Register, position: Register) -> Register:
+    bits = key + position * GOLDEN_GAMMA
+    for shift, multiplier in MIXING:
+        bits = (bits ^ (bits >> shift)) * multiplier
+    digits = np.finfo(operation.dtype).nmant
+    whole = bits >> (64 - digits)
+    return (
+        (whole.to(INT32) if digits < 32 else whole).to(Type.of(operation.dtype)) + 0.5
+    ) * 2.0**-digits
+
+
+def out_of_range(operation: Any, index: Register) -> Register:
+    """Which lanes `check_index` rejects."""
+    return (index >= operation.size) | (index < (-operation.size if operation.from_end else 0))
+
+
+def _check_index(operation: Any, index: Register) -> Register:
+    return out_of_range(operation, index).choose(
+        0, (index < 0).choose(index + operation.size, index)
+    )
+
+
+_WITHOUT_SETTINGS: dict[str, Callable[..., Register]] = {
+    "add": lambda a, b: a | b if a.type.kind == "b" else a + b,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+    "negative": operator.neg,
+    "tensor_power": lambda a, b: a.intrinsic("pow", b),
+    "floor_divide": lambda a, b: _divmod(a, b)[0],
+    "remainder": lambda a, b: _divmod(a, b)[1],
+    "abs": _abs,
+    "sign": lambda x: (x > 0).choose(1, (x < 0).choose(-1, x)),
+    "floor": lambda x: x.intrinsic("floor"),
+    "sqrt": lambda x: x.intrinsic("sqrt"),
+    "exp": vector_math.exp,
+    "expm1": vector_math.expm1,
+    "log": vector_math.log,
+    "log1p": vector_math.log1p,
+    "sin": lambda x: x.intrinsic("sin"),
+    "cos": lambda x: x.intrinsic("cos"),
+    "erfc": lambda x: vector_math.per_lane("erfc", x),
+    "tanh": vector_math.tanh,
+    "sigmoid": vector_math.sigmoid,
+    "relu": lambda x: x.at_least(0),
+    "softplus": lambda x: x.at_least(0) + _softplus_of_negative(x),
+    "logaddexp": _logaddexp,
+    "maximum": _maximum,
+    "minimum": _minimum,
+    "where": Register.choose,
+    "equal": operator.eq,
+    "not_equal": operator.ne,
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "greater": operator.gt,
+    "greater_equal": operator.ge,
+    "bitwise_and": operator.and_,
+    "bitwise_or": operator.or_,
+    "bitwise_xor": operator.xor,
+    "invert": operator.invert,
+}
+
+# These take the operation first.
+_WITH_SETTINGS: dict[str, Callable[..., Register]] = {
+    "astype": lambda operation, x: x.to(Type.of(operation.dtype)),
+    "power": _power,
+    "uniform": _uniform,
+    "check_index": _check_index,
+}
+
+ELEMENTWISE = [*_WITHOUT_SETTINGS, *_WITH_SETTINGS]
+
+
+def compute(operation: Any, *operands: Register) -> Register:
+    """Emit an elementwise operation on vectors."""
+    if operation.name in _WITH_SETTINGS:
+        return _WITH_SETTINGS[operation.name](operation, *operands)
+    return _WITHOUT_SETTINGS[operation.name](*operands)

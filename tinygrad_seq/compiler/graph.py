@@ -1,0 +1,187 @@
+"""The compiler's graph: N-dimensional values, each made by one of the engine's primitives."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, fields, is_dataclass
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tinygrad_seq.autograd.operation import Operation, Shape
+from tinygrad_seq.autograd.place import Scope, Source
+from tinygrad_seq.autograd.placeholder import Placeholder
+
+ValueType = tuple[Shape, np.dtype]
+
+
+class Value(Placeholder):
+    """An input of a graph, or the result of an operation. Values are numbered as they are made."""
+
+    __slots__ = ("index", "inputs", "name", "operation", "scope", "source", "type")
+
+    scope: Scope | None
+    source: Source | None
+
+    def __init__(
+        self, trace: Any, index: int, type: ValueType, operation: Any, inputs: Sequence[Value]
+    ) -> None:
+        self.trace = trace
+        self.index = index
+        self.type = type
+        self.shape, self.dtype = type
+        self.operation = operation
+        self.inputs = inputs
+        self.name: str | None = None
+
+
+@dataclass(unsafe_hash=True, slots=True)
+class Literal(Operation):
+    """A tensor filled with one number that is known when compiling."""
+
+    raw: bytes  # not a float, which would make 0.0 equal to −0.0 and NaN unequal to itself
+    dtype: np.dtype
+    shape: Shape
+    name = "literal"
+
+    @property
+    def number(self) -> Any:
+        return np.frombuffer(self.raw, self.dtype)[0].item()
+
+    def forward(self) -> Any:
+        return np.broadcast_to(self.dtype.type(self.number), self.shape)
+
+
+_types: dict[tuple[Any, ...], ValueType] = {}
+
+
+def result_type(operation: Operation, inputs: Sequence[Value]) -> ValueType:
+    """The shape and dtype of an operation's result. Every call of a scan asks, so it is cached."""
+    key = (operation, *[each.type for each in inputs])
+    found = _types.get(key)
+    if found is None:
+        if len(_types) > 10_000:
+            _types.clear()
+        found = _types[key] = operation.infer(*inputs)
+    return found
+
+
+class Graph:
+    """The values that lead from `inputs` to `outputs`. Dead work is not part of it.
+
+    An input may be the result of an operation elsewhere; the graph does not look behind it.
+    """
+
+    def __init__(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> None:
+        self.inputs, self.outputs = list(inputs), list(outputs)
+        seen, found, stack = set(inputs), [], list(outputs)
+        while stack:
+            value = stack.pop()
+            if value not in seen:
+                seen.add(value)
+                found.append(value)
+                stack += value.inputs
+        self.nodes = sorted(found, key=attrgetter("index"))
+
+    def uses(self) -> Counter[Value]:
+        """How many times each value is read, an output counting as once."""
+        return Counter(itertools.chain(self.outputs, *[node.inputs for node in self.nodes]))
+
+    def _numbers(self) -> dict[Value, int]:
+        return {value: number for number, value in enumerate(self.inputs + self.nodes)}
+
+    def key(self) -> Hashable:
+        """Equal for graphs of the same structure."""
+        number = self._numbers()
+        return (
+            tuple(value.type for value in self.inputs),
+            tuple((node.operation, *map(number.get, node.inputs)) for node in self.nodes),
+            tuple(map(number.get, self.outputs)),
+        )
+
+    def __str__(self) -> str:
+        number = self._numbers()
+
+        def names(values: Iterable[Value]) -> list[str]:
+            return [f"v{number[value]}" for value in values]
+
+        lines = [f"v{number[value]}: {type_text(value)} = input" for value in self.inputs]
+        for node in self.nodes:
+            arguments = ", ".join(names(node.inputs) + _settings(node.operation))
+            lines.append(f"v{number[node]}: {type_text(node)} = {node.operation.name}({arguments})")
+        return "\n".join([*lines, f"return {', '.join(names(self.outputs))}"])
+
+
+def type_text(value: Any) -> str:
+    return f"{value.dtype}{list(value.shape)}"
+
+
+def _settings(operation: Any) -> list[str]:
+    if isinstance(operation, Literal):
+        return [repr(operation.number)]
+    shown = fields(operation) if is_dataclass(operation) else ()
+    hidden = ("name", "forward", "shape", "dtype")
+    return [
+        f"{each.name}={getattr(operation, each.name)}" for each in shown if each.name not in hidden
+    ]
+
+
+class Step(NamedTuple):
+    """One time step. `consts` are the same at every step; `state` comes from the step before."""
+
+    xs: list[Value]
+    state: list[Value]
+    consts: list[Value]
+    ys: list[Value]
+    new_state: list[Value]
+
+    def graph(self) -> Graph:
+        return Graph(self.xs + self.state + self.consts, self.ys + self.new_state)
+
+    def with_outputs(self, outputs: list[Value]) -> Step:
+        return self._replace(ys=outputs[: len(self.ys)], new_state=outputs[len(self.ys) :])
+
+
+class Builder:
+    """Makes values. Asked for the same operation on the same inputs again, it returns the first."""
+
+    def __init__(self) -> None:
+        self.numbers = itertools.count()
+        self.made: dict[tuple[Any, ...], Value] = {}
+
+    def input(self, type: ValueType) -> Value:
+        return Value(self, next(self.numbers), type, None, ())
+
+    def add(self, operation: Operation, *inputs: Value) -> Value:
+        key = (operation, *inputs)
+        if key not in self.made:
+            type = result_type(operation, inputs)
+            self.made[key] = Value(self, next(self.numbers), type, operation, inputs)
+        return self.made[key]
+
+    def literal(self, number: Any, type: ValueType) -> Value:
+        shape, dtype = type
+        return self.add(Literal(dtype.type(number).tobytes(), dtype, shape))
+
+    def rewrite(
+        self, graph: Graph, rule: Callable[[Value, dict[Value, Value]], Value | None]
+    ) -> Graph:
+        """Rebuild `graph`. `rule(node, rebuilt)` gives a node's replacement, or None to keep it."""
+        rebuilt = {value: value for value in graph.inputs}
+        for node in graph.nodes:
+            replacement = rule(node, rebuilt)
+            rebuilt[node] = replacement or self.add(
+                node.operation, *[rebuilt[v] for v in node.inputs]
+            )
+        return Graph(graph.inputs, [rebuilt[value] for value in graph.outputs])
+
+
+def evaluate(graph: Graph, arguments: Sequence[Any]) -> list[Any]:
+    """Run a graph on arrays or on Tensors."""
+    known = dict(zip(graph.inputs, arguments, strict=True))
+    for node in graph.nodes:
+        known[node] = node.operation(*[known[value] for value in node.inputs])
+    return [known[value] for value in graph.outputs]

@@ -1,0 +1,88 @@
+"""What a graph is lowered to: statements over views, and products with shared matrices."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from tinygrad_seq.autograd.operation import Operation
+from tinygrad_seq.compiler.views import Buffer, Space, View
+
+
+@dataclass(eq=False, slots=True)
+class Statement:
+    """`target[i] = operation(operands[i]...)` for every index i of one shape. No operation copies.
+
+    With `combine`, the result is merged into what the target holds. That gives every other kernel:
+    a target with zero strides is a reduction, and a view with a lookup is a gather or a scatter.
+    With `running`, the target gets the running sums along the last axis.
+    """
+
+    target: View
+    operation: Operation | None
+    operands: tuple[View, ...]
+    combine: Operation | None = None
+    running: bool = False
+
+    def views(self) -> list[View]:
+        return [part for view in (self.target, *self.operands) for part in view.parts()]
+
+    def sources(self) -> list[View]:
+        """The views that must be complete before this runs."""
+        updates = self.combine and self.target.buffer.space not in (Space.SUM, Space.ROW)
+        return self.views() if updates else self.views()[1:]
+
+    def mapped(self, change: Callable[[View], View]) -> Statement:
+        return replace(self, target=change(self.target), operands=tuple(map(change, self.operands)))
+
+
+@dataclass(eq=False, slots=True)
+class Product:
+    """`target = addend + left @ matrix`, for many rows at once. `matrix` is shared, and packed."""
+
+    target: View
+    left: View
+    matrix: View
+    addend: View | None
+
+    def sources(self) -> list[View]:
+        return [self.left, self.addend] if self.addend else [self.left]
+
+
+@dataclass(eq=False, slots=True)
+class ProductSum:
+    """`target += left.T @ right`, summed over many rows at once: the gradient of a shared matrix."""
+
+    target: View
+    left: View
+    right: View
+
+    def sources(self) -> list[View]:
+        return [self.left, self.right]
+
+
+Kernel = Statement | Product | ProductSum
+
+
+def buffers_of(kernel: Kernel) -> list[Buffer]:
+    return [view.buffer for view in (kernel.target, *kernel.sources())]
+
+
+def dependencies(kernels: list[Kernel]) -> dict[Kernel, list[Kernel]]:
+    """For each kernel, the earlier ones that write what it reads."""
+    writers: dict[Buffer, list[Kernel]] = {}
+    found = {}
+    for kernel in kernels:
+        buffers = dict.fromkeys(view.buffer for view in kernel.sources())
+        found[kernel] = [writer for buffer in buffers for writer in writers.get(buffer, ())]
+        writers.setdefault(kernel.target.buffer, []).append(kernel)
+    return found
+
+
+def dependents(needs: dict[Kernel, list[Kernel]]) -> dict[Kernel, list[Kernel]]:
+    """The inverse of `dependencies`."""
+    found: dict[Kernel, list[Kernel]] = {kernel: [] for kernel in needs}
+    for kernel, earlier in needs.items():
+        for each in earlier:
+            found[each].append(kernel)
+    return found

@@ -1,0 +1,308 @@
+"""From a graph of values to a list of kernels."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tinygrad_seq.autograd.operation import Operation, Shape
+from tinygrad_seq.compiler.elementwise import ELEMENTWISE
+from tinygrad_seq.compiler.graph import Graph, Value
+from tinygrad_seq.compiler.kernels import Kernel, Product, ProductSum, Statement
+from tinygrad_seq.compiler.trace import CustomGradient
+from tinygrad_seq.compiler.views import Buffer, Lookup, Space, View
+from tinygrad_seq.ops.arithmetic import ADD, MULTIPLY
+from tinygrad_seq.ops.gathering import ScatterAdd
+from tinygrad_seq.ops.products import Matmul
+from tinygrad_seq.ops.reductions import Sum
+from tinygrad_seq.ops.selection import BITWISE_OR, EQUAL, MAXIMUM, MINIMUM, NOT_EQUAL, WHERE
+from tinygrad_seq.ops.shape import Reshape, Transpose
+from tinygrad_seq.ops.slicing import Assemble
+
+MAX_MATRICES = 64  # in a stack of shared matrices that each get a tiled product
+_INDEX = np.dtype(np.int64)
+_EVENLY_SPACED = (Space.TEMPORARY, Space.TAPE, Space.STATE)  # so a tile can step from row to row
+
+
+def lower(graph: Graph, sources: list[Buffer], sinks: list[Buffer]) -> list[Kernel]:
+    """Kernels that read the graph's inputs from `sources`, and leave its outputs in `sinks`."""
+    lowering = _Lowering(graph, sources)
+    for node in graph.nodes:
+        lowering.views[node] = lowering_of(node.operation)(lowering, node)
+    for value, sink in zip(graph.outputs, sinks):
+        target = View.whole(sink, value.shape)
+        if sink.space in (Space.SUM, Space.ROW):
+            lowering.accumulate(target, value)
+        else:
+            lowering.emit(target, None, lowering.views[value])
+    return _without_dead_kernels(lowering.kernels)
+
+
+def _without_dead_kernels(kernels: list[Kernel]) -> list[Kernel]:
+    read: set[Buffer] = set()
+    live = []
+    for kernel in reversed(kernels):
+        if kernel.target.buffer in read or kernel.target.buffer.space is not Space.TEMPORARY:
+            live.append(kernel)
+            read.update(view.buffer for view in kernel.sources())
+    return live[::-1]
+
+
+def temporary(shape: Shape, dtype: np.dtype) -> View:
+    return View.whole(Buffer(Space.TEMPORARY, dtype, math.prod(shape)), shape)
+
+
+class _Lowering:
+    def __init__(self, graph: Graph, sources: list[Buffer]) -> None:
+        self.kernels: list[Kernel] = []
+        self.views = {v: View.whole(buffer, v.shape) for v, buffer in zip(graph.inputs, sources)}
+        uses = graph.uses()
+        self.used_once = {node for node in graph.nodes if uses[node] == 1}
+        self.copies: dict[View, View] = {}
+
+    def operands(self, node: Value) -> list[View]:
+        return [self.views[each] for each in node.inputs]
+
+    def emit(self, target: View, operation: Operation | None, *operands: View, **how: Any) -> View:
+        if target.size:
+            spread = tuple(each.broadcast(target.shape) for each in operands)
+            self.kernels.append(Statement(target.broadcast(target.shape), operation, spread, **how))
+        return target
+
+    def compute(self, dtype: np.dtype, operation: Operation, *operands: View) -> View:
+        """An elementwise result, laid out like its largest operand so that both are read in order."""
+        shape = np.broadcast_shapes(*[each.shape for each in operands])
+        strides = max((each.broadcast(shape).strides for each in operands), key=np.count_nonzero)
+        order = list(range(len(shape)))
+        if all(stride or size == 1 for stride, size in zip(strides, shape)):
+            order.sort(key=lambda axis: -abs(strides[axis]))
+        target = temporary(tuple(shape[axis] for axis in order), dtype).unpicked(order)
+        return self.emit(target, operation, *operands)
+
+    def filled(self, number: Any, shape: Shape, dtype: np.dtype) -> View:
+        return self.emit(temporary(shape, dtype), None, View.literal(number, dtype))
+
+    def copy(self, view: View) -> View:
+        if view not in self.copies:
+            self.copies[view] = self.emit(temporary(view.shape, view.dtype), None, view)
+        return self.copies[view]
+
+    def reshaped(self, view: View, shape: Shape) -> View:
+        return view.reshaped(shape) or View.whole(self.copy(view).buffer, shape)
+
+    def for_tile(self, view: View, in_vectors: bool = False) -> View:
+        """`view` where a tile can read it; with consecutive columns, if it is read `in_vectors`."""
+        fits = view.buffer.space in _EVENLY_SPACED and (view.strides[-1] == 1 or not in_vectors)
+        return view if fits else self.copy(view)
+
+    # One method for each kind of primitive
+
+    def same(self, node: Value) -> View:
+        return self.views[node.inputs[0]]
+
+    def elementwise(self, node: Value) -> View:
+        return self.compute(node.dtype, node.operation, *self.operands(node))
+
+    def sum(self, node: Value) -> View:
+        if node.inputs[0].size == node.size:
+            return self.reshaped(self.same(node), node.shape)
+        return self.from_zero(node)
+
+    def extreme(self, node: Value) -> View:
+        combine = MAXIMUM if node.operation.name == "max" else MINIMUM
+        return self.reshaped(
+            self._extreme(combine, self.same(node), node.operation.axes), node.shape
+        )
+
+    def _extreme(self, combine: Operation, x: View, axes: tuple[int, ...]) -> View:
+        first = x.sliced(tuple(range(1 if a in axes else n) for a, n in enumerate(x.shape)))
+        result = self.emit(temporary(first.shape, x.dtype), None, first)
+        self.emit(result.broadcast(x.shape), None, x, combine=combine)
+        return result
+
+    def argmax(self, node: Value) -> View:
+        """The lowest position that holds the maximum, or NaN."""
+        x, axes, truth = self.same(node), node.operation.axes, np.dtype(bool)
+        is_peak = self.compute(truth, EQUAL, x, self._extreme(MAXIMUM, x, axes))
+        is_peak = self.compute(truth, BITWISE_OR, is_peak, self.compute(truth, NOT_EQUAL, x, x))
+        size = x.shape[axes[0]]
+        positions = View.whole(Buffer(Space.COUNTER, _INDEX, size), (size,)).spread(x.shape, axes)
+        candidates = self.compute(_INDEX, WHERE, is_peak, positions, View.literal(size, _INDEX))
+        result = self.filled(
+            size, tuple(1 if a in axes else n for a, n in enumerate(x.shape)), _INDEX
+        )
+        self.emit(result.broadcast(x.shape), None, candidates, combine=MINIMUM)
+        return self.reshaped(result, node.shape)
+
+    def cumsum(self, node: Value) -> View:
+        along, result = node.operation.axis, temporary(node.shape, node.dtype)
+        order = [*[axis for axis in range(node.ndim) if axis != along], along]
+        self.emit(result.picked(order), None, self.same(node).picked(order), running=True)
+        return result
+
+    def assemble(self, node: Value) -> View:
+        if node.operation.tiled_axis() is None:
+            return self.from_zero(node)
+        result = temporary(node.shape, node.dtype)
+        for window, piece in zip(node.operation.windows, self.operands(node)):
+            self.emit(result.sliced(window), None, piece)
+        return result
+
+    def gather(self, node: Value) -> View:
+        x, index = self.operands(node)
+        picked = _looked_up(x, index, node.operation.aligned, node.shape)
+        return self.emit(temporary(node.shape, node.dtype), None, picked)
+
+    def matmul(self, node: Value) -> View:
+        left, right, *addend = self.operands(node)
+        if _is_for_tile(right, node):
+            return self._tiled(left, right, node.shape, *addend)
+        if _is_for_tile(left, node):
+            shape = (*node.shape[:-2], node.shape[-1], node.shape[-2])
+            return self._tiled(right.swapped(), left.swapped(), shape).swapped()
+        return self.from_zero(node)
+
+    def _tiled(self, left: View, matrix: View, shape: Shape, addend: View | None = None) -> View:
+        """One product for each matrix of a stack. All else that `left` has are rows."""
+        leading, (depth, columns) = shape[:-2], matrix.shape[-2:]
+        matrix = matrix.broadcast((*leading, depth, columns))
+        stacked = [axis for axis in range(len(leading)) if matrix.strides[axis]]
+        order = stacked + [axis for axis in range(len(shape)) if axis not in stacked]
+        stack = tuple(shape[axis] for axis in stacked)
+        rows = math.prod(shape[:-1]) // math.prod(stack)
+        left = left.broadcast((*shape[:-1], depth)).picked(order)
+        left = self.for_tile(self.reshaped(left, (*stack, rows, depth)))
+        matrix = matrix.picked(stacked + order[-2:])
+        if addend is not None:
+            addend = self.reshaped(addend.broadcast(shape), (rows, columns))
+            if addend.buffer.space is not Space.SHARED or addend.strides[-1] != 1:
+                addend = self.for_tile(addend, in_vectors=True)
+        result = temporary((*stack, rows, columns), left.dtype)
+        for at in np.ndindex(stack):
+            self.kernels.append(
+                Product(result.sliced(at), left.sliced(at), matrix.sliced(at), addend)
+            )
+        return View.whole(result.buffer, tuple(shape[axis] for axis in order)).unpicked(order)
+
+    # Sums
+
+    def from_zero(self, node: Value) -> View:
+        result = self.filled(0, node.shape, node.dtype)
+        for target, term in self._add_or_split(result, node):
+            self._add(target, term)
+        return result
+
+    def accumulate(self, total: View, gradient: Value) -> None:
+        """Add a const's gradient to its total, term by term, without building it in full first."""
+        pending = [(total, gradient)]
+        while pending:
+            target, value = pending.pop()
+            if value in self.used_once:
+                pending += self._add_or_split(target, value)
+            else:
+                self._add(target, value)
+
+    def _add(self, target: View, value: Value) -> None:
+        if value.operation is MULTIPLY and value in self.used_once:
+            self.emit(target, MULTIPLY, *self.operands(value), combine=ADD)
+        else:
+            self.emit(target, None, self.views[value], combine=ADD)
+
+    def _add_or_split(self, target: View, node: Value) -> list[tuple[View, Value]]:
+        """Add `node` to `target`, or return the simpler additions that amount to that."""
+        inputs = node.inputs
+        match node.operation:
+            case Sum(axes):
+                shape = inputs[0].shape
+                kept = target.reshaped(tuple(1 if a in axes else n for a, n in enumerate(shape)))
+                assert kept is not None
+                return [(kept.broadcast(shape), inputs[0])]
+            case Assemble(_, windows):
+                return [(target.sliced(window), piece) for window, piece in zip(windows, inputs)]
+            case Transpose(axes):
+                return [(target.unpicked(axes), inputs[0])]
+            case Reshape() if reshaped := target.reshaped(inputs[0].shape):
+                return [(reshaped, inputs[0])]
+            case operation if operation is ADD and inputs[0].shape == inputs[1].shape:
+                return [(target, each) for each in inputs]
+            case ScatterAdd(aligned):
+                values, index = self.operands(node)
+                self.emit(
+                    _looked_up(target, index, aligned, values.shape), None, values, combine=ADD
+                )
+            case Matmul():
+                self._add_product(target, *self.operands(node))
+            case _:
+                self._add(target, node)
+        return []
+
+    def _add_product(self, target: View, left: View, right: View) -> None:
+        leading, depth = target.shape[:-2], left.shape[-1]
+        left, right = (each.broadcast(leading + each.shape[-2:]) for each in (left, right))
+        if target.strides[-1] != 1 and target.strides[-2] == 1:
+            target, left, right = target.swapped(), right.swapped(), left.swapped()
+        is_matrix = min(target.shape[-2:]) > 1 and target.strides[-1] == 1 and target.strides[-2]
+        if (
+            target.buffer.space is Space.SUM
+            and is_matrix
+            and depth
+            and math.prod(leading) <= MAX_MATRICES
+        ):
+            left, right = self.for_tile(left.swapped()), self.for_tile(right, in_vectors=True)
+            for at in np.ndindex(leading):
+                self.kernels.append(
+                    ProductSum(target.sliced(at), left.sliced(at), right.sliced(at))
+                )
+            return
+        shape = (*target.shape[:-1], depth, target.shape[-1])
+        *outer, row, inner, column = range(len(shape))
+        factors = (
+            left.spread(shape, [*outer, row, inner]),
+            right.spread(shape, [*outer, inner, column]),
+        )
+        self.emit(target.spread(shape, [*outer, row, column]), MULTIPLY, *factors, combine=ADD)
+
+
+def _is_for_tile(matrix: View, node: Value) -> bool:
+    stack = math.prod(size for size, stride in zip(matrix.shape[:-2], matrix.strides) if stride)
+    suits = min(matrix.shape[-2:]) > 1 and stack <= MAX_MATRICES and node.dtype.kind == "f"
+    return matrix.buffer.space is Space.SHARED and suits and node.size > 0
+
+
+def _looked_up(table: View, index: View, aligned: int, shape: Shape) -> View:
+    """The elements of `table` that `index` picks, as `Gather` defines it."""
+    rank, others = len(index.shape), [axis for axis in range(len(table.shape)) if axis != aligned]
+    view = table.picked(others).spread(shape, [*range(aligned), *range(rank, len(shape))])
+    lookup = Lookup(index.spread(shape, range(rank)), table.strides[aligned], table.shape[aligned])
+    return view._replace(lookup=lookup)
+
+
+Rule = Callable[[_Lowering, Value], View]
+
+_LOWERINGS: dict[str, Rule] = {
+    **dict.fromkeys(ELEMENTWISE, _Lowering.elementwise),
+    **dict.fromkeys(["identity", "detach", "hold", "clip_gradient"], _Lowering.same),
+    **dict.fromkeys(["assemble", "concatenate", "stack", "pad"], _Lowering.assemble),
+    "literal": lambda self, node: View.literal(node.operation.number, node.dtype, node.shape),
+    "reshape": lambda self, node: self.reshaped(self.same(node), node.shape),
+    "transpose": lambda self, node: self.same(node).picked(node.operation.axes),
+    "broadcast_to": lambda self, node: self.same(node).broadcast(node.shape),
+    "slice": lambda self, node: self.same(node).sliced(node.operation.window),
+    "sum": _Lowering.sum,
+    "max": _Lowering.extreme,
+    "min": _Lowering.extreme,
+    "argmax": _Lowering.argmax,
+    "cumsum": _Lowering.cumsum,
+    "gather": _Lowering.gather,
+    "scatter_add": _Lowering.from_zero,
+    "matmul": _Lowering.matmul,
+    "add_product": lambda self, node: self.matmul(node) if node.size else temporary(*node.type),
+}
+
+
+def lowering_of(operation: Operation) -> Rule:
+    """How a primitive is lowered. Raises KeyError if it has no entry."""
+    return _Lowering.same if isinstance(operation, CustomGradient) else _LOWERINGS[operation.name]

@@ -1,0 +1,145 @@
+"""Running the passes for a traced step, and remembering the results."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+from tinygrad_seq.compiler.differentiate import BackwardStep, Tape, differentiate, needing_gradients
+from tinygrad_seq.compiler.graph import Step, Value
+from tinygrad_seq.compiler.layout import place, record_size
+from tinygrad_seq.compiler.products import fold_sums, split_concatenations
+from tinygrad_seq.compiler.program import Ports, Program
+from tinygrad_seq.compiler.rows import Rows, find_rows
+from tinygrad_seq.compiler.saving import choose_saved
+from tinygrad_seq.compiler.schedule import Work
+from tinygrad_seq.compiler.trace import Traced
+from tinygrad_seq.compiler.views import Buffer, Space
+from tinygrad_seq.errors import CompileError
+from tinygrad_seq.native.jit import compiling
+
+CACHED_STEPS = 128
+
+
+class Plan:
+    """The programs for one row's step. They serve every length and batch size."""
+
+    def __init__(self, step: Step, per_row: list[bool], wanted: set[Value], tape: Tape) -> None:
+        self.tape = tape
+        self.const_spaces = [Space.ROW if each else Space.SHARED for each in per_row]
+        self.shared = {const for const, is_per_row in zip(step.consts, per_row) if not is_per_row}
+        self.step = step = step.with_outputs(
+            split_concatenations(step.graph(), self.shared, tape).outputs
+        )
+        self.needing = needing_gradients(step, wanted)
+        self.differentiable = [value in self.needing for value in step.ys + step.new_state]
+        self._backwards: dict[tuple[int, ...], tuple[BackwardStep, Program]] = {}
+
+        everything = tuple(n for n, flag in enumerate(self.differentiable) if flag)
+        saved = choose_saved(step, self._differentiate(everything)) if everything else []
+        self.saved = {value: Buffer(Space.TAPE, value.dtype, value.size) for value in saved}
+        self.record = record_size(place(self.saved.values()))
+
+        ports = self._ports(Ports.write)
+        for old, new in zip(step.state, step.new_state):
+            ports.carry(old, new)
+        ports.sinks += self.saved.items()
+        self.forward = self._compile(ports, step.state, is_backward=False)
+        self.work = Work(self.forward.cycles, self.forward.layout.packed)
+
+    def _differentiate(self, outputs: tuple[int, ...]) -> BackwardStep:
+        count = len(self.step.ys)
+        ys, final = [n for n in outputs if n < count], [n - count for n in outputs if n >= count]
+        return differentiate(self.step, self.needing, ys, final, self.tape)
+
+    def _ports(self, on_ys: Callable[[Ports, Space, Value], None]) -> Ports:
+        """Both loops take the xs, the consts and the ys first."""
+        ports = Ports()
+        for x in self.step.xs:
+            ports.read(Space.STEP, x)
+        for const_space, const in zip(self.const_spaces, self.step.consts):
+            ports.read(const_space, const)
+        for y in self.step.ys:
+            on_ys(ports, Space.STEP, y)
+        return ports
+
+    def _compile(self, ports: Ports, state: list[Value], is_backward: bool) -> Program:
+        graph = fold_sums(ports.graph(), self.shared, state, self.tape)
+        return Program(graph, ports, self.record, is_backward)
+
+    def backward(self, outputs: tuple[int, ...]) -> tuple[BackwardStep, Program]:
+        """The backward loop for a loss that reads these of the ys and the final state."""
+        if outputs not in self._backwards:
+            with compiling:
+                gradients = self._differentiate(outputs)
+                ports = self._ports(Ports.read)
+                for arriving in gradients.ys.values():
+                    ports.read(Space.STEP, arriving)
+                for leaving in gradients.xs.values():
+                    ports.write(Space.STEP, leaving)
+                for n, leaving in gradients.consts.items():
+                    ports.write(
+                        Space.ROW if self.const_spaces[n] is Space.ROW else Space.SUM, leaving
+                    )
+                for n, arriving in gradients.new_state.items():
+                    ports.carry(arriving, gradients.state[n])
+                ports.sources |= self.saved
+                program = self._compile(ports, list(gradients.new_state.values()), is_backward=True)
+                self._backwards[outputs] = gradients, program
+        return self._backwards[outputs]
+
+
+class Compiled(NamedTuple):
+    """A plan, and how the tensors of one traced step map onto it."""
+
+    plan: Plan
+    rows: Rows
+
+
+class Recent:
+    """A cache that forgets what has gone unused the longest. Whoever holds an entry keeps it alive."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.entries: dict[Hashable, list[Any]] = {}  # a value, and when it was last used
+        self.clock = itertools.count()
+
+    def get(self, key: Hashable) -> Any:
+        entry = self.entries.get(key)  # keys are large, so this hashes one only once
+        if entry is None:
+            return None
+        entry[1] = next(self.clock)
+        return entry[0]
+
+    def put(self, key: Hashable, value: Any) -> Any:
+        with compiling:
+            self.entries[key] = [value, next(self.clock)]
+            if len(self.entries) > self.size:
+                del self.entries[min(self.entries.items(), key=lambda item: item[1][1])[0]]
+        return value
+
+
+_plans = Recent(CACHED_STEPS)
+
+
+def compile_step(traced: Traced, wanted: list[bool], whole: bool = False) -> Compiled:
+    """Compile a traced step. `wanted` says which of its inputs need gradients."""
+    for value in [*(graph := traced.step.graph()).inputs, *graph.nodes]:
+        if value.dtype.kind == "f" and value.dtype.itemsize not in (4, 8):
+            raise CompileError(
+                f"the step computes in {value.dtype}.\nTo compile it, use float32 or float64."
+            )
+    tape = Tape()
+    step, rows = find_rows(traced.step, tape, whole)
+    varying = len(step.xs) + len(step.state)
+    flags = wanted[:varying] + [wanted[varying + n] for n, _ in rows.consts]
+    per_row = [axis is not None for _, axis in rows.consts]
+    graph = step.graph()
+    key = (graph.key(), len(step.xs), len(step.state), tuple(flags), tuple(per_row))
+    with compiling:
+        plan = _plans.get(key)
+        if plan is None:
+            inputs = {value for value, flag in zip(graph.inputs, flags) if flag}
+            plan = _plans.put(key, Plan(step, per_row, inputs, tape))
+    return Compiled(plan, rows)

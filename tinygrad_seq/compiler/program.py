@@ -1,0 +1,135 @@
+"""One compiled loop, and calling it."""
+
+from __future__ import annotations
+
+import array
+from collections.abc import Sequence
+from typing import Any
+
+from tinygrad_seq.compiler.costs import element_cost
+from tinygrad_seq.compiler.emit_loop import LoopCode, emit_loop
+from tinygrad_seq.compiler.graph import Graph, Value
+from tinygrad_seq.compiler.kernels import Kernel, Product, Statement
+from tinygrad_seq.compiler.layout import Carry, Header, kernels_of, lay_out, place_state, round_up
+from tinygrad_seq.compiler.lower import lower
+from tinygrad_seq.compiler.schedule import Schedule, Segment
+from tinygrad_seq.compiler.stages import arrange
+from tinygrad_seq.compiler.views import Buffer, Space
+from tinygrad_seq.native import memory, threads
+from tinygrad_seq.native.jit import MachineCode
+from tinygrad_seq.native.target import host
+
+WINDOW_RECORDS = 192
+WINDOW_BYTES = 1 << 21
+OVERREAD = memory.ALIGNMENT  # a tile reads whole vectors, so our own memory ends with this to spare
+
+_IS_FIRST, _SEGMENT, _TIME_OFFSET, _TAPE = map(
+    Header._fields.index, ("is_first", "segment", "time_offset", "tape")
+)
+
+
+class Ports:
+    """Collects what a loop reads and writes, in the order in which the caller will pass arrays."""
+
+    def __init__(self) -> None:
+        self.sources: dict[Value, Buffer] = {}
+        self.sinks: list[tuple[Value, Buffer]] = []
+        self.carries: list[Carry] = []
+        self.words = len(Header._fields)
+
+    def _buffer(self, space: Space, value: Value) -> Buffer:
+        buffer = Buffer(space, value.dtype, value.size, port=self.words)
+        self.words += 3 if space is Space.STEP else 1  # with strides for time and rows
+        return buffer
+
+    def read(self, space: Space, value: Value) -> None:
+        self.sources.setdefault(value, self._buffer(space, value))
+
+    def write(self, space: Space, value: Value) -> None:
+        self.sinks.append((value, self._buffer(space, value)))
+
+    def carry(self, old: Value, new: Value) -> None:
+        self.read(Space.STATE, old)
+        self.sinks.append((new, Buffer(Space.NEXT, new.dtype, new.size)))
+        self.carries.append(Carry(self.sources[old], self.sinks[-1][1]))
+
+    def graph(self) -> Graph:
+        return Graph(list(self.sources), [value for value, _ in self.sinks])
+
+
+class Program:
+    def __init__(self, graph: Graph, ports: Ports, tape: int, is_backward: bool) -> None:
+        """Compile `graph`, whose inputs and outputs are those of `ports`."""
+        target, sinks = host(), [buffer for _, buffer in ports.sinks]
+        state = place_state(ports.carries)
+        phases = arrange(
+            lower(graph, list(ports.sources.values()), sinks), target.vector_bytes // 4
+        )
+        sums = [buffer for buffer in sinks if buffer.space is Space.SUM]
+        self.graph, self.layout = graph, lay_out(phases, state, sums, target)
+        self.loop = LoopCode(phases, self.layout, ports.carries, sums, tape, is_backward)
+        self.cycles = 20 + sum(map(_cycles, kernels_of(phases)))  # for one record
+        module, self.checks = emit_loop(self.loop, target)
+        self.machine_code = MachineCode(str(module))
+        self.entry = self.machine_code.function("run", 2)
+        self.window = min(WINDOW_RECORDS, WINDOW_BYTES // max(self.layout.window, 1))
+
+
+def _cycles(kernel: Kernel) -> float:
+    lanes = host().lanes(kernel.target.dtype)
+    if isinstance(kernel, Statement):
+        return element_cost(kernel.operation) * -(-kernel.target.size // min(lanes, 16))
+    depth = kernel.left.shape[1 if isinstance(kernel, Product) else 0]
+    return kernel.target.size * depth / lanes / 2
+
+
+def step_words(values: Any) -> tuple[int, int, int]:
+    """How a loop is given a (time, rows, ...) array whose other axes are contiguous."""
+    per_step, per_row = values.strides[:2]
+    return memory.address(values), per_step, per_row if values.shape[1] > 1 else 0
+
+
+class Launch:
+    """A program with its arguments and working memory. The caller keeps the arrays alive."""
+
+    __slots__ = ("address", "lease", "program", "table", "threads")
+
+    def __init__(self, program: Program, schedule: Schedule, words: Sequence[int]) -> None:
+        layout, slots, jobs = program.layout, schedule.slots, schedule.jobs
+        window = max(slots, min(program.window, schedule.job_records))
+        size = layout.sums + layout.scratch + slots * layout.slot + window * layout.window
+        size = round_up(size + OVERREAD)
+        self.program, self.threads = program, schedule.threads
+        self.lease = memory.Lease(layout.packed + jobs * size)
+        packed = self.lease.address
+        header = (
+            0,
+            0,
+            0,
+            1,
+            0,
+            0,
+            0,
+            packed,
+            packed + layout.packed,
+            size,
+            slots,
+            window,
+            jobs,
+            self.threads,
+        )
+        self.table = array.array("q", (*header, *words))
+        self.address = self.table.buffer_info()[0]
+
+    def run(self, segment: Segment, tape: memory.Lease | None = None) -> None:
+        table = self.table
+        table[_SEGMENT], table[_TIME_OFFSET] = segment.address, segment.time_offset
+        table[_TAPE] = tape.address if tape else 0
+        threads.call(self.program.entry, self.address, self.threads)
+        table[_IS_FIRST] = 0
+        if table[0]:
+            self.raise_failure()
+
+    def raise_failure(self) -> None:
+        check, self.table[0] = self.program.checks[self.table[0] - 1], 0
+        raise check.error(self.table[1])

@@ -1,0 +1,243 @@
+"""Finding the batch axis, and reducing a step to what it does to one row.
+
+Each operation links some axes of its inputs to axes of its result. The batch axis is everything
+linked to the first axis of the inputs and the state; sizes alone never decide. If no operation
+reduces, cuts or merges it, rows are independent: threads can take some each, padding can be
+skipped, and one piece of code serves every batch size.
+
+    before: h[32, 64] @ U[64, 64] * mask[32, 64]
+    after:  h[1, 64] @ U[64, 64] * mask[1, 64]      U is shared; mask has a row for each row
+
+Otherwise the whole batch is treated as one large row.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from tinygrad_seq.autograd.operation import Operation, Shape
+from tinygrad_seq.compiler.graph import Builder, Graph, Step, Value, ValueType
+from tinygrad_seq.compiler.trace import CustomGradient
+from tinygrad_seq.ops.gathering import Gather
+from tinygrad_seq.ops.products import Matmul
+from tinygrad_seq.ops.reductions import Cumsum, Reduction
+from tinygrad_seq.ops.shape import BroadcastTo, Reshape, Transpose
+from tinygrad_seq.ops.slicing import Assemble, Slice
+
+Axis = int | None
+Link = tuple[int, int, int]  # an input's position, its axis, and the result's axis
+
+
+class Rows(NamedTuple):
+    """Where the batch axis is in each of a step's tensors, or None where there is none."""
+
+    size: int
+    xs: list[Axis]
+    state: list[Axis]
+    ys: list[Axis]
+    consts: list[tuple[int, Axis]]  # for each const of the row's step, which of the whole step's
+    obstacle: str | None  # why the whole batch is one row, if it has several
+
+
+def _aligned(position: int, shape: Shape, out: Shape) -> list[Link]:
+    """The links of an input that is broadcast to `out`."""
+    shift = len(out) - len(shape)
+    return [(position, a, a + shift) for a, size in enumerate(shape) if size == out[a + shift]]
+
+
+def _links(node: Value) -> list[Link]:
+    operation, out = node.operation, node.shape
+    shapes = [each.shape for each in node.inputs]
+    first = shapes[0]
+    if operation.elementwise or isinstance(operation, BroadcastTo):
+        return [link for n, shape in enumerate(shapes) for link in _aligned(n, shape, out)]
+    match operation:
+        case Reshape():
+            places = {(math.prod(out[:axis]), size): axis for axis, size in enumerate(out)}
+            spans = [(math.prod(first[:axis]), size) for axis, size in enumerate(first)]
+            return [(0, axis, places[span]) for axis, span in enumerate(spans) if span in places]
+        case Transpose(axes):
+            return [(0, source, axis) for axis, source in enumerate(axes)]
+        case Slice(window):
+            return [(0, whole, part) for whole, part in _untouched(window, first)]
+        case Assemble(_, windows):
+            pairs = [dict(_untouched(window, out)) for window in windows]
+            common = set.intersection(*map(set, pairs))
+            return [(n, pair[axis], axis) for n, pair in enumerate(pairs) for axis in common]
+        case Reduction(axes, keepdims):
+            kept = [axis for axis in range(len(first)) if axis not in axes]
+            return [(0, axis, axis if keepdims else n) for n, axis in enumerate(kept)]
+        case Cumsum(along):
+            return [(0, axis, axis) for axis in range(len(out)) if axis != along]
+        case Matmul():
+            leading = _aligned(0, first[:-2], out[:-2]) + _aligned(1, shapes[1][:-2], out[:-2])
+            return [
+                *leading,
+                (0, len(first) - 2, len(out) - 2),
+                (1, len(shapes[1]) - 1, len(out) - 1),
+            ]
+        case Gather(aligned):
+            rank = len(shapes[1])
+            leading = [(0, axis, axis) for axis in range(aligned)]
+            trailing = [(0, aligned + 1 + n, axis) for n, axis in enumerate(range(rank, len(out)))]
+            return leading + trailing + [(1, axis, axis) for axis in range(rank)]
+    return []
+
+
+def _untouched(window: tuple[int | range, ...], shape: Shape) -> list[tuple[int, int]]:
+    """The axes that a window takes whole: each as numbered in the tensor, and in the piece."""
+    kept = [axis for axis, part in enumerate(window) if not isinstance(part, int)]
+    return [(axis, n) for n, axis in enumerate(kept) if window[axis] == range(shape[axis])]
+
+
+class _Axes:
+    """Sets of linked axes. A const counts anew at each use, since it may play several roles."""
+
+    def __init__(self, consts: list[Value]) -> None:
+        self.consts = set(consts)
+        self.parent: dict[Hashable, Hashable] = {}
+        self.shapes: dict[Hashable, Shape] = {}
+        self.blocked: list[tuple[Hashable, Value]] = []
+
+    def use(self, node: Value, position: int) -> Hashable:
+        value = node.inputs[position]
+        tensor = (node, position) if value in self.consts else value
+        self.shapes[tensor] = value.shape
+        return tensor
+
+    def find(self, axis: Hashable) -> Hashable:
+        while (parent := self.parent.get(axis, axis)) != axis:
+            self.parent[axis] = axis = self.parent.get(parent, parent)
+        return axis
+
+    def join(self, first: Hashable, second: Hashable) -> None:
+        self.parent[self.find(first)] = self.find(second)
+
+    def join_all(self, first: Hashable, second: Value) -> None:
+        for axis in range(second.ndim):
+            self.join((first, axis), (second, axis))
+
+    def follow(self, graph: Graph) -> None:
+        self.shapes |= {value: value.shape for value in graph.inputs + graph.nodes}
+        for node in graph.nodes:
+            uses = [self.use(node, position) for position in range(len(node.inputs))]
+            if isinstance(node.operation, CustomGradient):
+                self._follow_rule(node, uses)
+                continue
+            links = _links(node)
+            for position, axis, out_axis in links:
+                self.join((uses[position], axis), (node, out_axis))
+            free: set[Hashable] = {(uses[position], axis) for position, axis, _ in links}
+            free |= {(node, axis) for _, _, axis in links}
+            ends = uses if isinstance(node.operation, BroadcastTo) else [*uses, node]
+            axes = [(end, axis) for end in ends for axis in range(len(self.shapes[end]))]
+            self.blocked += [(axis, node) for axis in axes if axis not in free]
+
+    def _follow_rule(self, node: Value, uses: list[Hashable]) -> None:
+        rule = node.operation.rule
+        self.follow(rule)
+        self.join_all(uses[0], node)
+        for outer, inner in zip([node, *uses], rule.inputs):
+            self.join_all(outer, inner)
+        for position, gradient in zip(node.operation.positions, rule.outputs):
+            # The gradient may be broadcast: it lines up with its input, and with the result.
+            for _, axis, at in _aligned(0, node.inputs[position].shape, gradient.shape):
+                self.join((uses[position], axis), (gradient, at))
+            if gradient.shape == node.shape != node.inputs[position].shape:
+                self.join_all(node, gradient)
+
+
+def _batch_axes(step: Step, size: int) -> tuple[dict[Hashable, int], str | None]:
+    """The batch axis of each value and each use of a const; or else, what stands in the way."""
+    axes = _Axes(step.consts)
+    axes.follow(step.graph())
+    for old, new in zip(step.state, step.new_state):
+        axes.join_all(old, new)
+    for value in step.xs + step.state + step.ys:
+        if value.shape[:1] == (size,):
+            axes.join((value, 0), "batch")
+    batch = axes.find("batch")
+    for axis, node in axes.blocked:
+        if axes.find(axis) == batch:
+            return {}, f"{node.operation.name} works across the batch axis"
+    found: dict[Hashable, int] = {}
+    for tensor, shape in axes.shapes.items():
+        for axis in range(len(shape)):
+            if axes.find((tensor, axis)) == batch and found.setdefault(tensor, axis) != axis:
+                return {}, "a value has the batch axis twice"
+    return found, None
+
+
+def _for_one_row(shape: Shape, axis: Axis) -> Shape:
+    return shape if axis is None else (*shape[:axis], 1, *shape[axis + 1 :])
+
+
+def _resized(node: Value, axes: dict[Hashable, int], input_axis: Axis) -> Operation:
+    """`node`'s operation, with 1 wherever it spells out the batch size."""
+
+    def window_for_one_row(window: Any, axis: Axis) -> Any:
+        return window if axis is None else (*window[:axis], range(1), *window[axis + 1 :])
+
+    operation, shape = node.operation, _for_one_row(node.shape, axes.get(node))
+    match operation:
+        case Reshape() | BroadcastTo():
+            return replace(operation, shape=shape)
+        case Slice(window):
+            return Slice(window_for_one_row(window, input_axis))
+        case Assemble(_, windows):
+            return Assemble(shape, tuple(window_for_one_row(w, axes.get(node)) for w in windows))
+        case CustomGradient():
+            return CustomGradient(
+                operation.name,
+                _one_row(operation.rule, [], axes, Builder())[0],
+                operation.positions,
+            )
+    return operation
+
+
+def _one_row(
+    graph: Graph, consts: list[Value], axes: dict[Hashable, int], builder: Builder
+) -> tuple[Graph, dict[tuple[int, Axis], Value]]:
+    def row_type(value: Value, axis: Axis) -> ValueType:
+        return _for_one_row(value.shape, axis), value.dtype
+
+    number = {const: n for n, const in enumerate(consts)}
+    new = {v: builder.input(row_type(v, axes.get(v))) for v in graph.inputs if v not in number}
+    inputs = list(new.values())
+    new_consts: dict[tuple[int, Axis], Value] = {}
+    for node in graph.nodes:
+        operands = []
+        for position, value in enumerate(node.inputs):
+            if value in number:
+                use = number[value], axes.get((node, position))
+                if use not in new_consts:
+                    new_consts[use] = builder.input(row_type(value, use[1]))
+                operands.append(new_consts[use])
+            else:
+                operands.append(new[value])
+        input_axis = axes.get((node, 0) if node.inputs[0] in number else node.inputs[0])
+        new[node] = builder.add(_resized(node, axes, input_axis), *operands)
+    return Graph(inputs, [new[value] for value in graph.outputs]), new_consts
+
+
+def find_rows(step: Step, builder: Builder, whole: bool = False) -> tuple[Step, Rows]:
+    """The step for one row, and where the rows are. `whole` takes the batch as one row regardless."""
+    size = next((value.shape[0] for value in step.xs + step.state if value.shape), 1)
+    axes: dict[Hashable, int] = {}
+    obstacle = None
+    if size > 1 and not whole:
+        axes, obstacle = _batch_axes(step, size)
+    elif size == 0:
+        obstacle = "the batch is empty"
+    graph, consts = _one_row(step.graph(), step.consts, axes, builder)
+    count = len(step.xs)
+    row = step._replace(
+        xs=graph.inputs[:count], state=graph.inputs[count:], consts=list(consts.values())
+    )
+    xs, state, ys = ([axes.get(v) for v in part] for part in (step.xs, step.state, step.ys))
+    return row.with_outputs(graph.outputs), Rows(
+        size if axes else 1, xs, state, ys, list(consts), obstacle
+    )

@@ -1,0 +1,136 @@
+"""A compiled scan, as one operation in the ordinary graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tinygrad_seq.autograd.mode import override, thread
+from tinygrad_seq.autograd.operation import Compound, apply, apply_compound
+from tinygrad_seq.autograd.place import Scope
+from tinygrad_seq.autograd.tensor import Tensor, wrap
+from tinygrad_seq.compiler.plan import Compiled
+from tinygrad_seq.compiler.run import Run
+from tinygrad_seq.compiler.schedule import Schedule, schedule
+from tinygrad_seq.compiler.trace import Traced
+from tinygrad_seq.native.threads import get_num_threads
+from tinygrad_seq.ops.random import current_stream
+from tinygrad_seq.scan.arguments import Scan, Step
+from tinygrad_seq.scan.loop import run_loop, running_order
+from tinygrad_seq.scan.padding import Pair, padding_inputs, require_batch_axis, with_padding
+from tinygrad_seq.scan.tracing import compiled_step
+
+
+class CompiledScan(Compound):
+    """It keeps the traced step and never calls the user's again, which may have changed since."""
+
+    name = "scan"
+
+    def __init__(self, traced: Traced, compiled: Compiled, call: Scan, pads_itself: bool) -> None:
+        self.traced = traced._replace(consts=[], structure=None)
+        self.compiled, self.loop, self.pads_itself = compiled, call.loop, pads_itself
+        self.checkpoint = bool(call.checkpoint)
+        self.keys: list[np.ndarray] = []  # for each random draw, its key at each time
+        self.run: Run | None = None
+
+    def schedule(self) -> Schedule:
+        loop, (plan, rows) = self.loop, self.compiled
+        mask = loop.mask
+        if mask is not None and rows.size == 1:
+            mask = mask.any(axis=1, keepdims=True)
+        checkpoint = self.checkpoint and plan.record > 0
+        return schedule(
+            loop.length, rows.size, mask, loop.reverse, checkpoint, plan.work, get_num_threads()
+        )
+
+    def _split(self, inputs: Any) -> tuple[list[Any], list[Any], list[Any]]:
+        step = self.traced.step
+        xs = len(step.xs) - self.traced.draws
+        varying = xs + len(step.state)
+        return list(inputs[:xs]), list(inputs[xs:varying]), list(inputs[varying:])
+
+    def forward(self, *arrays: Any) -> list[np.ndarray]:
+        xs, state, consts = self._split(arrays)
+        if self.traced.draws:
+            times = running_order(self.loop)
+            keys = np.zeros((self.loop.length, self.traced.draws), np.uint64)
+            keys[times] = (
+                current_stream().keys(len(times) * self.traced.draws).reshape(len(times), -1)
+            )
+            self.keys = list(keys.T)
+        self.run = Run(self.compiled, self.schedule(), self.loop.length, self.loop.mask is not None)
+        return self.run.forward(xs + self.keys, state, consts)
+
+    def backward(self, grads: dict[int, np.ndarray], *arrays: Any) -> list[Any]:
+        assert self.run is not None
+        found = zip(self.run.backward(grads), self._split(arrays))
+        return [gradients.get(n) for gradients, part in found for n in range(len(part))]
+
+    def carries_gradient(self, index: int) -> bool:
+        return self.compiled.plan.differentiable[index]
+
+    def release(self) -> None:
+        self.run = None
+
+    def expand(self, *inputs: Tensor) -> list[Tensor]:
+        def keys() -> list[Tensor]:
+            scope: Any = thread.mode.scope
+            return [wrap(each[scope.step]) for each in self.keys]
+
+        xs, state, consts = self._split(inputs)
+        with override(scope=self.traced.scope):
+            step = replayed(self.traced, consts, keys)
+            ys, state = run_loop(step, xs, state, self.loop, pad=not self.pads_itself)
+        return ys + state
+
+
+def replayed(traced: Traced, consts: list[Tensor], keys: Callable[[], list[Tensor]]) -> Step:
+    """A step that applies the traced operations again, under their own lines, names and modules."""
+    graph = traced.step.graph()
+
+    def step(x: list[Tensor], state: list[Tensor]) -> Pair:
+        mode = thread.mode
+        scopes = {traced.scope: mode.scope}
+
+        def moved(scope: Any) -> Scope | None:
+            if scope not in scopes:
+                scopes[scope] = scope.inside(moved(scope.parent))
+            return scopes[scope]
+
+        known = dict(zip(graph.inputs, [*x, *keys(), *state, *consts], strict=True))
+        with override(source=None, scope=mode.scope):
+            for node in graph.nodes:
+                mode.source, mode.scope = node.source, moved(node.scope)
+                known[node] = apply(node.operation, [known[value] for value in node.inputs])
+                if node.name is not None:
+                    known[node].named(node.name)
+        return [known[y] for y in traced.step.ys], [known[each] for each in traced.step.new_state]
+
+    return step
+
+
+def prepare(call: Scan) -> tuple[CompiledScan, list[Tensor]]:
+    """The operation for a call of scan, and its inputs. Raises CompileError if there is none."""
+    xs, mask = call.xs, call.loop.mask
+    traced, compiled, state = compiled_step(call.step, call.flat.step, xs, call.state)
+    pads_itself = False
+    if mask is not None:
+        require_batch_axis([wrap(y) for y in traced.step.ys], mask.shape[1])
+        pads_itself = compiled.rows.size != mask.shape[1]
+    if mask is not None and pads_itself:
+        # The rows cannot be skipped one by one, so compile the wrapper that defines padding.
+        draws = range(traced.draws)
+        step = replayed(
+            traced, traced.consts, lambda: [thread.mode.trace.random_key() for _ in draws]
+        )
+        xs = xs + padding_inputs(mask)
+        traced, compiled, state = compiled_step(with_padding(step), None, xs, state, whole=True)
+    return CompiledScan(traced, compiled, call, pads_itself), [*xs, *state, *traced.consts]
+
+
+def run_compiled(operation: CompiledScan, inputs: list[Tensor]) -> Pair:
+    results = apply_compound(operation, inputs)
+    count = len(operation.traced.step.ys)
+    return results[:count], results[count:]

@@ -1,0 +1,135 @@
+"""Getting a trace that can be trusted to stand for every step, and its compiled code."""
+
+from __future__ import annotations
+
+import traceback
+from typing import Any
+
+import numpy as np
+
+from tinygrad_seq.autograd.mode import thread
+from tinygrad_seq.autograd.place import caller, is_ours, line_of
+from tinygrad_seq.autograd.tensor import Tensor, WeakTensor
+from tinygrad_seq.compiler.plan import CACHED_STEPS, Compiled, Recent, compile_step
+from tinygrad_seq.compiler.trace import Traced, trace_step
+from tinygrad_seq.errors import CompileError
+from tinygrad_seq.native import target
+from tinygrad_seq.scan.arguments import Step
+from tinygrad_seq.scan.purity import Snapshot
+
+# Every call traces again, so that a changed attribute or parameter never meets stale code. What
+# is cached is everything after that, by the trace's structure.
+_compiled = Recent(4 * CACHED_STEPS)
+
+_BE_PURE = (
+    "To compile it, carry what changes in the state, pass what varies in xs, draw noise with "
+    "ts.random, and return or ts.record what you want to keep."
+)
+
+
+class Spoiled(CompileError):
+    """Tracing changed something that cannot be put back, so the plain loop would be wrong too."""
+
+
+class StepFailed(CompileError):
+    """The step raised on placeholders. If it also raises on values, that is the error to show."""
+
+
+def compiled_step(
+    step: Step, reach: Any, xs: list[Tensor], state: list[Tensor], whole: bool = False
+) -> tuple[Traced, Compiled, list[Tensor]]:
+    """Trace and compile `step`, or raise CompileError with all as it was before.
+
+    `reach` is the user's function behind `step`. The state is returned in the dtypes that the step
+    gives it.
+    """
+    if not target.available():
+        raise CompileError("llvmlite is not installed.\nTo compile, run `pip install llvmlite`.")
+    snapshot = Snapshot(reach)
+    if snapshot.consumes_iterator():
+        raise CompileError(
+            f"the step takes values from an iterator, at {_start(snapshot)}\n{_BE_PURE}"
+        )
+    traced = _pure_trace(step, xs, state, snapshot)
+    for _ in state:  # a promotion may pass from one part of the state to the next
+        if all(old.dtype == new.dtype for old, new in zip(state, traced.step.new_state)):
+            break
+        state = [
+            _promoted(old, new.dtype, snapshot) for old, new in zip(state, traced.step.new_state)
+        ]
+        traced = _pure_trace(step, xs, state, snapshot)
+
+    key = (traced.structure, whole, *map(id, snapshot.codes))
+    found = _compiled.get(key)
+    if found is None:
+        if any(old.dtype != new.dtype for old, new in zip(state, traced.step.new_state)):
+            raise _unsettled(snapshot)
+        _require_repeatable(traced, _pure_trace(step, xs, state, snapshot), snapshot)
+        recording = thread.mode.recording
+        wanted = [recording and each.requires_grad for each in (*xs, *state, *traced.consts)]
+        wanted[len(xs) : len(xs)] = [False] * traced.draws
+        # The code objects are kept so that their ids stay theirs.
+        found = _compiled.put(key, (compile_step(traced, wanted, whole), snapshot.codes))
+    return traced, found[0], state
+
+
+def _start(snapshot: Snapshot) -> str:
+    """The line where the step is defined."""
+    codes = [code for code in snapshot.codes if code.co_name == "forward"] or snapshot.codes
+    return str(line_of((codes[0], -1) if codes else caller()))
+
+
+def _pure_trace(step: Step, xs: list[Tensor], state: list[Tensor], snapshot: Snapshot) -> Traced:
+    try:
+        traced = trace_step(step, xs, state)
+    except BaseException as error:
+        _undo(snapshot)
+        if isinstance(error, CompileError) or not isinstance(error, Exception):
+            raise
+        frames = [f for f in traceback.extract_tb(error.__traceback__) if not is_ours(f.filename)]
+        place = (
+            f"{frames[0].filename}:{frames[0].lineno}: {frames[0].line}"
+            if frames
+            else _start(snapshot)
+        )
+        raise StepFailed(
+            f"the step raised {error!r} while it was traced, at {place}\n"
+            "To compile it, use only ts operations on its tensors."
+        ) from error
+    if changes := snapshot.changes():
+        _undo(snapshot)
+        raise CompileError(f"the step changes {changes[0]}, in {_start(snapshot)}\n{_BE_PURE}")
+    return traced
+
+
+def _undo(snapshot: Snapshot) -> None:
+    if not snapshot.restore():
+        raise Spoiled(
+            f"the step changed {snapshot.changes()[0]} while it was traced, which cannot be undone, "
+            f"in {_start(snapshot)}\nPass compile=False. {_BE_PURE}"
+        )
+
+
+def _require_repeatable(first: Traced, second: Traced, snapshot: Snapshot) -> None:
+    def same(a: Tensor, b: Tensor) -> bool:
+        return a.array is b.array or np.array_equal(a.array, b.array, equal_nan=True)
+
+    if first.structure != second.structure or not all(map(same, first.consts, second.consts)):
+        raise Spoiled(
+            "the step did something different when it was traced a second time, so it depends on "
+            f"more than its inputs, in {_start(snapshot)}\nPass compile=False. {_BE_PURE}"
+        )
+
+
+def _promoted(old: Tensor, dtype: np.dtype, snapshot: Snapshot) -> Tensor:
+    keeps_values = np.can_cast(old.dtype, dtype) or (dtype.kind == "f" and old.dtype.kind != "f")
+    if not (keeps_values or (type(old) is WeakTensor and dtype.kind == "f")):
+        raise _unsettled(snapshot)
+    return old.astype(dtype)
+
+
+def _unsettled(snapshot: Snapshot) -> CompileError:
+    return CompileError(
+        f"the step narrows the dtype of its state, in {_start(snapshot)}\n"
+        "To compile it, start from a state of the dtype that the step returns."
+    )
