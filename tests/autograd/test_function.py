@@ -62,6 +62,14 @@ def test_each_call_keeps_its_own_attributes():
     assert (a.grad.item(), b.grad.item()) == (4, 60)
 
 
+def test_a_parameter_kept_as_an_attribute_is_refused():
+    spike = Spike()
+    spike.threshold = leaf(1.0)
+    with pytest.raises(TypeError, match=r"Spike\.threshold needs a gradient.*argument"):
+        spike(leaf(2.0))
+    assert spike(spike.threshold).requires_grad
+
+
 def test_a_function_cannot_write_to_our_arrays_nor_we_to_its_buffer():
     buffer, x = np.zeros(2), leaf([1, 2])
     double = function(lambda x: np.multiply(x, 2, out=buffer), lambda grad, *_: grad.__imul__(2))

@@ -111,6 +111,13 @@ def test_jacobian():
         ts.jacobian(ts.sum, x, batched=True)
 
 
+def test_jacobian_of_a_nested_state():
+    h, c = np.array([[1.0, 2]]), leaf([[3.0]])
+    blocks = ts.jacobian(lambda s: (s[0] * s[1], 5 * s[1]), (h, c), batched=True)
+    expected = ([[[3, 0], [0, 3]]], [[[1], [2]]]), ([[[0, 0]]], [[[5]]])
+    assert ts.tree_map(ts.Tensor.tolist, blocks) == expected
+
+
 def test_jacobians_nest_and_work_under_no_grad():
     with ts.no_grad():
         hessian = ts.jacobian(lambda x: ts.jacobian(lambda x: x[0] ** 2 * x[1], x), [3, 5])

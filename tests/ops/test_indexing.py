@@ -72,7 +72,9 @@ def test_keys_that_compare_equal_are_not_confused():
         x[:1.0]
 
 
-@pytest.mark.parametrize("key", [2, -3, [0, 2], (0, 0, 0), 1.0, [0.5], "a", [True], (..., ...)])
+@pytest.mark.parametrize(
+    "key", [2, -3, [0, 2], (0, 0, 0), 1.0, [0.5], "a", [True], [2**64 - 1], (..., ...)]
+)
 def test_bad_keys(key):
     with pytest.raises(IndexError):
         ts.ones((2, 3))[key]

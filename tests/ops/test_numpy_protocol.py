@@ -1,3 +1,5 @@
+from collections import deque
+
 import numpy as np
 import pytest
 
@@ -132,3 +134,8 @@ def test_numpy_cannot_write_to_a_tensor(expression):
     with pytest.raises(TypeError, match="in place"):
         evaluate(expression, x)
     np.testing.assert_array_equal(x.numpy(), DATA)
+
+
+def test_tensors_in_other_containers_are_refused():
+    with pytest.raises(TypeError, match="list or tuple"):
+        np.column_stack(deque([ts.ones(2)]))

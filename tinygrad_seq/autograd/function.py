@@ -48,6 +48,13 @@ class Function:
     def __call__(self, *inputs: Any) -> Tensor:
         if not inputs:
             raise TypeError(f"{type(self).__name__} expected at least one input, but got none")
+        for name, value in vars(self).items():
+            trained = isinstance(value, Tensor) and value.requires_grad and thread.mode.recording
+            if trained and all(value is not each for each in inputs):
+                raise TypeError(
+                    f"{type(self).__name__}.{name} needs a gradient, but only a Function's inputs "
+                    "get one. Pass it as an argument of the call, or keep its .detach()."
+                )
         # A copy, so that backward sees the attributes as this call left them.
         return apply(UserOperation(copy.copy(self)), ops.as_arguments(inputs))
 

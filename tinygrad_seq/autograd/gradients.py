@@ -11,9 +11,8 @@ from tinygrad_seq import ops
 from tinygrad_seq.autograd.backward import propagate
 from tinygrad_seq.autograd.mode import override, thread
 from tinygrad_seq.autograd.nodes import Variable, functions_behind
-from tinygrad_seq.autograd.operation import apply
 from tinygrad_seq.autograd.tensor import Tensor, wrap
-from tinygrad_seq.tree import describe, flatten, leaves_like, tree_map, unflatten
+from tinygrad_seq.tree import LEAF, describe, flatten, leaves_like, tree_map, unflatten
 
 
 def backward(y: Tensor, grad: Any, retain_graph: bool, create_graph: bool) -> None:
@@ -87,44 +86,59 @@ def grad(y: Any, wrt: Any, grad: Any = None, create_graph: bool = False) -> Any:
 
 
 def jacobian(
-    fn: Callable[[Tensor], Any], x: Any, batched: bool = False, create_graph: bool | None = None
+    fn: Callable[[Any], Any], x: Any, batched: bool = False, create_graph: bool | None = None
 ) -> Any:
     """Return the derivative of every element of `fn(x)` with respect to every element of `x`.
 
     The shape is `out.shape + x.shape`. With `batched=True`, row b of the output must depend on
     row b of `x` alone, and the shape is (batch, out, in). It takes one backward pass for each
-    output element (of one row, if batched).
+    output element (of one row, if batched). For nested outputs and inputs, such as an LSTM's
+    state, `result[i][j]` is the derivative of output i with respect to input j.
 
     The result can be differentiated again if `create_graph` is true. By default it is when `x`
     needs a gradient, so that Jacobians nest. To train parameters on a Jacobian's value at any
     other `x`, pass `create_graph=True`.
     """
-    if not (isinstance(x, Tensor) and x.dtype.kind == "f"):
-        x = ops.tensor(x, requires_grad=True).detach()
+    xs, structure = flatten(x)
+    if not isinstance(x, dict) and all(np.isscalar(each) for each in xs):
+        xs, structure = [x], LEAF  # a list of numbers is one array
     if create_graph is None:
-        create_graph = x.requires_grad and thread.mode.recording
+        tracked = any(isinstance(each, Tensor) and each.requires_grad for each in xs)
+        create_graph = tracked and thread.mode.recording
     with override(recording=True):
-        # A node of its own, in case `fn` also closes over `x`.
-        x = apply(ops.IDENTITY, [x]) if x.requires_grad else x.detach().requires_grad_()
-        outs = fn(x)
+        xs = [_varied(each) for each in xs]
+        outs = fn(unflatten(structure, xs))
 
-    def of(out: Any) -> Tensor:
-        out = ops.as_tensor(out)
+    def blocks(out: Any) -> Any:
+        return unflatten(structure, _blocks(ops.as_tensor(out), xs, batched, create_graph))
+
+    return tree_map(blocks, outs)
+
+
+def _varied(x: Any) -> Tensor:
+    """`x` with a node of its own, in case the function also closes over it."""
+    if isinstance(x, Tensor) and x.requires_grad:
+        return ops.copy(x)
+    return ops.tensor(x, requires_grad=True)
+
+
+def _blocks(out: Tensor, xs: list[Tensor], batched: bool, create_graph: bool) -> list[Tensor]:
+    """The Jacobian of one output with respect to each of `xs`."""
+    for x in xs:
         if batched and (0 in (out.ndim, x.ndim) or len(out) != len(x)):
             raise ValueError(
                 f"jacobian(batched=True) expected one batch axis first in x and fn(x), but got "
                 f"shapes {x.shape} and {out.shape}. Drop batched=True, or keep the batch axis."
             )
-        own = out.shape[1:] if batched else out.shape
-        rows = []
-        for index in np.ndindex(own):
-            seed = np.zeros(out.shape, out.dtype)
-            seed[(..., *index)] = 1
-            rows.append(grad(out, x, seed, create_graph))
-        shape = out.shape + x.shape[batched:]
-        return ops.stack(rows, int(batched)).reshape(shape) if rows else ops.zeros(shape, x.dtype)
-
-    return tree_map(of, outs)
+    rows = []
+    for index in np.ndindex(out.shape[batched:]):
+        seed = np.zeros(out.shape, out.dtype)
+        seed[(..., *index)] = 1
+        rows.append(grad(out, xs, seed, create_graph))
+    shapes = [out.shape + x.shape[batched:] for x in xs]
+    if not rows:
+        return [ops.zeros(shape, x.dtype) for x, shape in zip(xs, shapes)]
+    return [ops.stack(each, int(batched)).reshape(shape) for each, shape in zip(zip(*rows), shapes)]
 
 
 def _seed(y: Tensor, grad: Any, create_graph: bool) -> Any:

@@ -67,7 +67,8 @@ def full(
     elif fill is not fill_value and fill.dtype.kind == "f":
         dtype = thread.mode.default_float
     if fill is not fill_value or requires_grad:
-        return _leaf(np.full(shape, fill.numpy(), dtype), requires_grad, name)
+        value = fill.numpy() if fill is fill_value else fill_value
+        return _leaf(np.full(shape, value, dtype), requires_grad, name)
     filled = copy(broadcast_to(as_tensor(fill, dtype), shape))
     return filled if name is None else filled.named(name)
 

@@ -120,6 +120,8 @@ def checked_index(index: Any, size: int, from_end: bool, what: str) -> Tensor:
         )
     if size == 0 and index.size:
         raise IndexError(f"no {what} is valid, because the axis is empty")
+    if index.dtype == np.uint64:  # the largest would turn negative, and count from the end
+        from_end = False
     return apply(CheckIndex(size, from_end, what), (index.astype(np.int64),))
 
 

@@ -138,6 +138,10 @@ def _outside_graph(function: Any, name: str, args: Any, kwargs: dict[str, Any]) 
     """NumPy's own result, unless that would drop a gradient."""
     leaves, structure = flatten((args, kwargs))
     tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+    if not tensors:  # they are in some other container, and NumPy would only ask us again
+        raise TypeError(
+            f"np.{name} expected its tensors in a list or tuple; convert with list(...)"
+        )
     for tensor in tensors:
         if isinstance(tensor.array, Placeholder):
             tensor.array.refuse(
