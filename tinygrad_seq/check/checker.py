@@ -7,6 +7,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -197,6 +198,12 @@ def _check_order(
         excusable = not mismatched or bool(point.rules()[1])
         if excusable:
             rows |= _off_the_kinks(point, order, doubtful, report)
+    blind = [leaf for leaf, outcome in outcomes.items() if outcome.blind]
+    if blind and all(row.status != "WRONG" for row in rows.values()):
+        # Rounding in the whole function hides a rule, which can still be checked alone.
+        report.causes = point.rules()[0]
+        if report.causes:
+            rows |= {leaf: _row(leaf, order, outcomes[leaf], point, "WRONG") for leaf in blind}
     if order > 1 and not report.causes and any(row.status == "WRONG" for row in rows.values()):
         report.causes = user_functions(point.stepwise()[0])
 
@@ -230,7 +237,8 @@ def _off_the_kinks(
         elif outcome.count(Verdict.UNSURE):
             rows[leaf] = _row(leaf, order, outcome, nearby, "WRONG" if report.causes else None)
         else:
-            rows[leaf] = _row(leaf, order, doubtful[leaf], point, "kink")
+            both = replace(outcome, comparisons=doubtful[leaf].comparisons)
+            rows[leaf] = _row(leaf, order, both, point, "kink")
     for leaf, value in values.items():
         leaf.value = value
     return rows
@@ -274,10 +282,10 @@ def _row(leaf: Leaf, order: int, outcome: Outcome, point: Point, status: str | N
     start = leaf.name, leaf.value.shape, order
     method = f"{count} {one if count == 1 else many}"
     notable = next(filter(None, map(outcome.first, _STATUSES)), None)
-    if notable is None:
+    if notable is None and status is None:
         errors = [each.relative_error for _, each in outcome.comparisons]
         return Row(*start, "ok", method, max((e for e in errors if e <= TOLERANCE), default=None))
-    position, found = notable
+    position, found = notable or max(outcome.comparisons, key=lambda each: abs(each[1].analytic))
     status = status or _STATUSES[found.verdict]
     entry = None if position is None else tuple(map(int, np.unravel_index(position, start[1])))
     if status != "WRONG":

@@ -12,6 +12,7 @@ from tinygrad_seq.check.differences import (
     EPSILON,
     LONGEST_STEP,
     SHORTEST_STEP,
+    TOLERANCE,
     Comparison,
     Section,
     Verdict,
@@ -72,6 +73,12 @@ class Outcome:
     def count(self, *verdicts: Verdict) -> int:
         """How many comparisons ended in one of these ways."""
         return sum(each.verdict in verdicts for _, each in self.comparisons)
+
+    @property
+    def blind(self) -> bool:
+        """Whether there is a gradient, but all of it is too small for differences to show."""
+        errors = [each.relative_error for _, each in self.comparisons if each.analytic]
+        return bool(errors) and min(errors) > 1e-3
 
     def first(self, verdict: Verdict) -> tuple[int | None, Comparison] | None:
         """The first comparison that ended this way."""
@@ -156,7 +163,8 @@ class ArrayCheck:
         # The moved values are rounded too.
         own = EPSILON * norm(self.gradient[part] * self.value[part])
         found = section.compare(analytic, self.total.noise + own)
-        if found.verdict in (Verdict.WRONG, Verdict.UNSURE) and self.total.refine_noise():
+        plain = found.verdict is Verdict.AGREES and found.relative_error <= TOLERANCE
+        if not plain and found.verdict is not Verdict.KINK and self.total.refine_noise():
             return section.compare(analytic, self.total.noise + own)
         return found
 

@@ -15,9 +15,9 @@ from tinygrad_seq.autograd.operation import apply
 from tinygrad_seq.autograd.place import line_of, time_step
 from tinygrad_seq.autograd.tensor import Tensor, wrap
 from tinygrad_seq.check.comparison import ArrayCheck, Outcome, WeightedSum
-from tinygrad_seq.check.differences import Verdict, norm
+from tinygrad_seq.check.differences import Verdict
 from tinygrad_seq.check.report import Cause
-from tinygrad_seq.check.tape import Entry, Escape, Tape, epsilon_of
+from tinygrad_seq.check.tape import Entry, Escape, Tape
 from tinygrad_seq.ops.gradient_flow import CLIP_GRADIENT, DETACH
 
 MAX_INPUTS = 4  # of one operation, checked in turn; a stack has one for every time step
@@ -51,7 +51,7 @@ def _once_per_line(causes: dict[Any, Cause]) -> list[Cause]:
 
 def _check_entry(entry: Entry, random: np.random.Generator) -> Iterator[tuple[int, Outcome]]:
     wanted = [i for i, each in enumerate(entry.variables) if each.requires_grad and all(each.shape)]
-    total = WeightedSum([entry.out], [entry.arriving], lambda: _noise(entry))
+    total = WeightedSum([entry.out], [entry.arriving], entry.noise)
     for index in wanted[:: max(len(wanted) // MAX_INPUTS, 1)]:
 
         def evaluate(value: np.ndarray, index: int = index) -> list[Any]:
@@ -61,15 +61,6 @@ def _check_entry(entry: Entry, random: np.random.Generator) -> Iterator[tuple[in
 
         check = ArrayCheck(evaluate, total, entry.arrays[index], entry.sent(index))
         yield index, check.by_direction(1, random)
-
-
-def _noise(entry: Entry) -> float:
-    """The rounding of the result, and of the inputs, whose terms may cancel in it."""
-    noise = epsilon_of(entry) * norm(np.asarray(entry.arriving * entry.out))
-    for grad, array in zip(entry.leaving, entry.arrays):
-        if isinstance(grad, (np.ndarray, np.generic)):
-            noise += float(np.finfo(array.dtype).eps) * norm(np.asarray(grad * array))
-    return noise
 
 
 def _wrong_rule(entry: Entry, index: int, analytic: float, numerical: float) -> Cause:
@@ -178,7 +169,11 @@ def _escape(tape: Tape, moved: Tape, position: int, returned: Any) -> Cause:
         text = f"A value that left the graph enters {entry.operation.name} as a constant. {remedy}"
         return _cause("escape", entry, text, "constant")
     same = [each for each in suspects if np.array_equal(each.array, returned)]
-    escape = (same or suspects)[-1]
+    alike = [each for each in suspects if each.array.shape == returned.shape]
+    escape = (same or alike or suspects)[-1]
+    others = {line_of(each.source) for each in suspects} - {line_of(escape.source)}
+    if others and not same:
+        remedy += f" Values also leave at {'; '.join(map(str, sorted(others)))}"
     text = (
         f".{escape.method}() takes a value out of the graph, and the outputs depend on it, so its "
         f"gradient is lost. {remedy}"

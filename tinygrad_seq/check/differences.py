@@ -130,7 +130,7 @@ class Section:
             verdict = Verdict.AGREES
         elif best.scatter > max(1e-4 * self.size / best.step, 0.01 * abs(best.slope)):
             verdict = Verdict.UNSURE  # chaos: even this step scrambles the outputs
-        elif coarse := self._agreement_further_out(best, analytic, noise):
+        elif coarse := self._agreement_over_stairs(ladder, analytic):
             verdict, best = Verdict.AGREES, coarse
         else:
             verdict = Verdict.WRONG
@@ -157,18 +157,26 @@ class Section:
             best = longer
         return best
 
-    def _agreement_further_out(
-        self, best: Estimate, analytic: float, noise: float
-    ) -> Estimate | None:
-        """Rounding that we cannot see, inside a user's Function, makes short steps meet stairs."""
-        step = best.step
+    def _agreement_over_stairs(self, ladder: list[Estimate], analytic: float) -> Estimate | None:
+        """Rounding that we cannot see, inside a user's Function, makes stairs of a slope.
+
+        Their height shows in the scatter of short steps, or as the first change after a flat. A
+        step across many of them may then find the slope.
+        """
+        last, longer = ladder[-1], []
+        step = last.step
         while step < LONGEST_STEP:
             step *= RATIO
-            longer = self._estimate(step, noise)
-            allowed = min(longer.error, 0.05 * abs(best.slope - analytic))
-            if math.isfinite(longer.error) and _close(analytic, longer.slope, allowed):
-                return longer
-        return None
+            longer.append(self._estimate(step, 0))
+        short = [each for each in ladder + longer if each.step <= FIRST_STEP * RATIO]
+        height = max(each.scatter * each.step for each in short if math.isfinite(each.scatter))
+        if not last.slope:
+            height = max(height, next((abs(e.slope) * e.step for e in longer if e.slope), 0))
+        errors = [(e.error + 4 * height / e.step, e) for e in longer if math.isfinite(e.error)]
+        error, best = min(errors, key=lambda pair: pair[0], default=(0, last))
+        # A few tall stairs are real jumps, and must not excuse a surrogate gradient.
+        allowed = min(error, max(0.05 * abs(last.slope - analytic), 1e-3 * abs(analytic)))
+        return best if _close(analytic, best.slope, allowed) else None
 
 
 def _close(a: float, b: float, error: float = 0.0) -> bool:

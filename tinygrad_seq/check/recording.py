@@ -53,7 +53,7 @@ class Sample:
     handles: tuple[Tensor | None, ...]
 
     def gradient(self) -> Any:
-        owner = self.variable.owner and self.variable.owner()
+        owner = _owner(self.variable)
         return None if owner is None or owner.grad is None else owner.grad.array
 
 
@@ -172,8 +172,8 @@ class Recording(Observer):
 
     def close(self) -> None:
         """Give tensors from outside the block their own nodes again."""
-        while self._borrowed:
-            tensor, tensor.node = self._borrowed.pop()
+        for tensor, node in self._borrowed:
+            tensor.node = node
 
     def _sample(self, tensor: Tensor) -> Sample:
         owner = None
@@ -186,7 +186,7 @@ class Recording(Observer):
             tensor.node = owner.node
         elif tensor.requires_grad:
             variable = tensor.variable()
-            owner = variable.owner and variable.owner()
+            owner = _owner(variable)
             if owner is None:
                 owner = wrap(tensor.array, variable)
                 variable.owner = weakref.ref(owner)
@@ -223,6 +223,10 @@ class Recording(Observer):
             f"no value was named {key!r}. The names seen were {sorted(self._seen)}, and the keys "
             f"are {list(keyed)}. Name a value with .named(...), and run it inside the block."
         )
+
+
+def _owner(variable: Variable) -> Tensor | None:
+    return variable.owner() if variable.owner else None
 
 
 def _path_within(outer: Any, inner: Any) -> str:

@@ -71,7 +71,7 @@ class Surroundings:
             undo = value.setstate, value.getstate()
         else:
             return
-        self._undo.append(functools.partial(*undo))
+        self._undo.append(functools.partial(undo[0], *undo[1:]))
 
 
 def _put_back(tensor: Tensor, array: Any, node: Any, grad: Tensor | None) -> None:
@@ -124,8 +124,12 @@ def _variables(function: FunctionType) -> Iterator[tuple[str, Any]]:
     yield from zip(code.co_varnames[: code.co_argcount][::-1], (function.__defaults__ or ())[::-1])
     yield from (function.__kwdefaults__ or {}).items()
     if not is_ours(code.co_filename):
-        for name in _names(code):
-            yield name, function.__globals__.get(name)
+        names = list(_names(code))
+        for name in names:
+            value = function.__globals__.get(name)
+            yield name, value
+            if isinstance(value, (ModuleType, type)):  # as in `settings.model`
+                yield from ((f"{name}.{each}", vars(value).get(each)) for each in names)
 
 
 def _names(code: CodeType) -> Iterator[str]:

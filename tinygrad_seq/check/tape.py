@@ -49,6 +49,18 @@ class Entry:
             return grad.combine([grad], shape)
         return np.zeros(shape) if grad is None else grad
 
+    def noise(self) -> float:
+        """How much rounding here disturbs the weighted outputs.
+
+        Each value is rounded in its last digit, and its gradient says how much that matters. The
+        inputs count too, because their terms may cancel in the result.
+        """
+        terms = [_epsilon_of(self) * norm(np.asarray(self.arriving * self.out))]
+        for grad, array in zip(self.leaving, self.arrays):
+            if isinstance(grad, (np.ndarray, np.generic)):
+                terms.append(float(np.finfo(array.dtype).eps) * norm(np.asarray(grad * array)))
+        return math.hypot(*terms)
+
 
 @dataclass(slots=True)
 class Escape:
@@ -80,18 +92,8 @@ class Tape(Observer):
             return self.subject.gradients(self.outputs, weights)
 
     def noise(self) -> float:
-        """How much rounding disturbs the weighted outputs.
-
-        Each value is rounded in its last digit, and its gradient says how much that matters.
-        """
-        terms = []
-        for entry in self.entries:
-            if entry.arriving is not None:
-                terms.append(epsilon_of(entry) * norm(np.asarray(entry.arriving * entry.out)))
-                for grad, array in zip(entry.leaving, entry.arrays):
-                    if isinstance(grad, (np.ndarray, np.generic)):
-                        terms.append(np.finfo(array.dtype).eps * norm(np.asarray(grad * array)))
-        return math.hypot(*terms)
+        """How much rounding disturbs the weighted outputs."""
+        return math.hypot(*[each.noise() for each in self.entries if each.arriving is not None])
 
     def on_forward(self, operation: Operation, inputs: Sequence[Tensor], out: Tensor) -> None:
         mode = thread.mode
@@ -143,7 +145,7 @@ class Tape(Observer):
             sys.setprofile(None)
 
 
-def epsilon_of(entry: Entry) -> float:
+def _epsilon_of(entry: Entry) -> float:
     """The relative rounding of an entry's result."""
     out = entry.out
     # A user's Function may compute in float32 elsewhere. Simple results, such as 0 and 1, prove
