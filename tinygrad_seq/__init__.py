@@ -2,13 +2,14 @@
 
 # `ops` comes first: it and the Tensor refer to each other.
 from tinygrad_seq import ops  # isort: skip
-from tinygrad_seq import nn
+from tinygrad_seq import data, nn, optim
 from tinygrad_seq.autograd.function import Function
 from tinygrad_seq.autograd.gradients import grad, jacobian
 from tinygrad_seq.autograd.graph import graph
 from tinygrad_seq.autograd.mode import is_grad_enabled, no_grad
 from tinygrad_seq.autograd.tensor import Tensor
 from tinygrad_seq.check import GradcheckError, detect_anomaly, gradcheck, record
+from tinygrad_seq.check.explain import explain
 from tinygrad_seq.checkpoint import load, save
 from tinygrad_seq.errors import CompileError, NotCompiledWarning
 from tinygrad_seq.native.threads import get_num_threads, set_num_threads
@@ -143,6 +144,7 @@ __all__ = [
     "cos",
     "cross_entropy",
     "cumsum",
+    "data",
     "detach",
     "detect_anomaly",
     "divide",
@@ -153,6 +155,7 @@ __all__ = [
     "erfc",
     "exp",
     "expand_dims",
+    "explain",
     "expm1",
     "eye",
     "flip",
@@ -199,6 +202,7 @@ __all__ = [
     "ones",
     "ones_like",
     "ops",
+    "optim",
     "outer",
     "pad",
     "power",

@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
+from tinygrad_seq.compiler.arrangement import Arrangement
 from tinygrad_seq.compiler.differentiate import BackwardStep, Tape, differentiate, needing_gradients
 from tinygrad_seq.compiler.graph import Step, Value
 from tinygrad_seq.compiler.layout import place, record_size
@@ -18,6 +19,7 @@ from tinygrad_seq.compiler.trace import Traced
 from tinygrad_seq.compiler.views import Buffer, Space
 from tinygrad_seq.errors import CompileError
 from tinygrad_seq.native.jit import compiling
+from tinygrad_seq.native.target import supports
 
 CACHED_STEPS = 128
 
@@ -95,6 +97,10 @@ class Compiled(NamedTuple):
 
     plan: Plan
     rows: Rows
+    xs: list[Arrangement]
+    state: list[Arrangement]
+    ys: list[Arrangement]
+    consts: list[Arrangement]
 
 
 class Recent:
@@ -126,7 +132,7 @@ _plans = Recent(CACHED_STEPS)
 def compile_step(traced: Traced, wanted: list[bool], whole: bool = False) -> Compiled:
     """Compile a traced step. `wanted` says which of its inputs need gradients."""
     for value in [*(graph := traced.step.graph()).inputs, *graph.nodes]:
-        if value.dtype.kind == "f" and value.dtype.itemsize not in (4, 8):
+        if not supports(value.dtype):
             raise CompileError(
                 f"the step computes in {value.dtype}.\nTo compile it, use float32 or float64."
             )
@@ -142,4 +148,10 @@ def compile_step(traced: Traced, wanted: list[bool], whole: bool = False) -> Com
         if plan is None:
             inputs = {value for value, flag in zip(graph.inputs, flags) if flag}
             plan = _plans.put(key, Plan(step, per_row, inputs, tape))
-    return Compiled(plan, rows)
+    parts = (step.xs, rows.xs), (step.state, rows.state), (step.ys, rows.ys)
+    xs, state, ys = ([Arrangement(v, axis, rows.size) for v, axis in zip(*part)] for part in parts)
+    consts = [
+        Arrangement(v, axis, 1 if axis is None else rows.size)
+        for v, (_, axis) in zip(step.consts, rows.consts)
+    ]
+    return Compiled(plan, rows, xs, state, ys, consts)

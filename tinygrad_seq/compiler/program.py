@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import array
-from collections.abc import Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Sequence
+from ctypes import c_int64
 
 from tinygrad_seq.compiler.costs import element_cost
 from tinygrad_seq.compiler.emit_loop import LoopCode, emit_loop
@@ -12,7 +13,7 @@ from tinygrad_seq.compiler.graph import Graph, Value
 from tinygrad_seq.compiler.kernels import Kernel, Product, Statement
 from tinygrad_seq.compiler.layout import Carry, Header, kernels_of, lay_out, place_state, round_up
 from tinygrad_seq.compiler.lower import lower
-from tinygrad_seq.compiler.schedule import Schedule, Segment
+from tinygrad_seq.compiler.schedule import EMPTY_SEGMENT, Schedule, Segment
 from tinygrad_seq.compiler.stages import arrange
 from tinygrad_seq.compiler.views import Buffer, Space
 from tinygrad_seq.native import memory, threads
@@ -26,6 +27,7 @@ OVERREAD = memory.ALIGNMENT  # a tile reads whole vectors, so our own memory end
 _IS_FIRST, _SEGMENT, _TIME_OFFSET, _TAPE = map(
     Header._fields.index, ("is_first", "segment", "time_offset", "tape")
 )
+_BEFORE_FIRST_SEGMENT = [int(name == "is_first") for name in Header._fields[: _TAPE + 1]]
 
 
 class Ports:
@@ -83,12 +85,6 @@ def _cycles(kernel: Kernel) -> float:
     return kernel.target.size * depth / lanes / 2
 
 
-def step_words(values: Any) -> tuple[int, int, int]:
-    """How a loop is given a (time, rows, ...) array whose other axes are contiguous."""
-    per_step, per_row = values.strides[:2]
-    return memory.address(values), per_step, per_row if values.shape[1] > 1 else 0
-
-
 class Launch:
     """A program with its arguments and working memory. The caller keeps the arrays alive."""
 
@@ -102,23 +98,8 @@ class Launch:
         self.program, self.threads = program, schedule.threads
         self.lease = memory.Lease(layout.packed + jobs * size)
         packed = self.lease.address
-        header = (
-            0,
-            0,
-            0,
-            1,
-            0,
-            0,
-            0,
-            packed,
-            packed + layout.packed,
-            size,
-            slots,
-            window,
-            jobs,
-            self.threads,
-        )
-        self.table = array.array("q", (*header, *words))
+        fixed = packed, packed + layout.packed, size, slots, window, jobs, self.threads
+        self.table = array.array("q", (*_BEFORE_FIRST_SEGMENT, *fixed, *words))
         self.address = self.table.buffer_info()[0]
 
     def run(self, segment: Segment, tape: memory.Lease | None = None) -> None:
@@ -128,8 +109,22 @@ class Launch:
         threads.call(self.program.entry, self.address, self.threads)
         table[_IS_FIRST] = 0
         if table[0]:
-            self.raise_failure()
+            check, table[0] = self.program.checks[table[0] - 1], 0
+            raise check.error(table[1])
 
-    def raise_failure(self) -> None:
-        check, self.table[0] = self.program.checks[self.table[0] - 1], 0
-        raise check.error(self.table[1])
+    def repeater(self, segments: list[Segment]) -> Callable[[], None]:
+        """A function that runs `segments` each time it is called, with no tape."""
+
+        def run_all() -> None:
+            for segment in segments:
+                self.run(segment)
+
+        if len(segments) > 1 or self.threads > 1 or self.program.checks:
+            return run_all
+        # Nothing is left to do in Python. This launch must outlive the function.
+        self.run(EMPTY_SEGMENT)
+        self.table[_SEGMENT], self.table[_TIME_OFFSET] = (
+            segments[0].address,
+            segments[0].time_offset,
+        )
+        return functools.partial(self.program.entry, c_int64(self.address), c_int64(0))

@@ -8,6 +8,7 @@ enough for Ctrl-C to work, and for float32 sums to stay accurate.
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from typing import NamedTuple
 
@@ -64,7 +65,7 @@ def _cuts(start: int, stop: int, longest: int) -> list[tuple[int, int]]:
     """Equal pieces of a range, none longer than `longest`."""
     count = -(-(stop - start) // longest)
     edges = [start + (stop - start) * n // count for n in range(count + 1)]
-    return list(zip(edges, edges[1:]))
+    return list(itertools.pairwise(edges))
 
 
 def _segment(jobs: list[tuple[np.ndarray, np.ndarray, np.ndarray]]) -> Segment:
@@ -83,6 +84,10 @@ def _segment(jobs: list[tuple[np.ndarray, np.ndarray, np.ndarray]]) -> Segment:
         records += len(step)
     table = np.concatenate([headers, *tables], dtype=np.int64)
     return Segment(table, memory.address(table), 0, records)
+
+
+# Running this only packs the matrices.
+EMPTY_SEGMENT = _segment([(np.zeros(0, int), np.zeros(0, int), np.zeros((0, 0), int))])
 
 
 @functools.lru_cache(maxsize=32)
@@ -119,19 +124,9 @@ def _schedule(
         if mask is None:
             dense = _dense_segment(first, last, stop - start, jobs, reverse)
             return dense._replace(time_offset=length - 1 - start if reverse else start)
-        groups = [
-            order[first + job : last : jobs] for job in range(jobs)
-        ]  # dealt in turn, for balance
-        return _segment(
-            [
-                (
-                    g,
-                    np.minimum(np.maximum(lengths[g] - start, 0), stop - start),
-                    times[start:stop, g],
-                )
-                for g in groups
-            ]
-        )
+        left = np.minimum(np.maximum(lengths - start, 0), stop - start)
+        dealt = [order[first + job : last : jobs] for job in range(jobs)]  # in turn, for balance
+        return _segment([(each, left[each], times[start:stop, each]) for each in dealt])
 
     spans = [
         [
@@ -160,3 +155,21 @@ def schedule(
     """Divide a scan with at least one real step. `mask` is (length, rows), or None for all true."""
     make = _dense_schedule if mask is None else _schedule
     return make(length, rows, mask, reverse, checkpoint, work, threads)
+
+
+@functools.lru_cache(maxsize=32)
+def _independent_segment(count: int, jobs: int) -> Segment:
+    parts = np.array_split(np.arange(count), jobs)
+    return _segment([(np.array([0]), np.array([len(part)]), part[:, None]) for part in parts])
+
+
+@functools.lru_cache(maxsize=32)
+def independent_rows(count: int, work: Work, threads: int) -> Schedule:
+    """Divide a scan that has no state. Its steps are its rows, so the threads share out those."""
+    jobs, threads = _division(count, count, work, threads)
+    steps = _steps_per_segment(1, work)
+    segments = [
+        _independent_segment(stop - start, jobs)._replace(time_offset=start)
+        for start, stop in _cuts(0, count, jobs * steps)
+    ]
+    return Schedule([segments], jobs, threads, 1, min(steps, count))

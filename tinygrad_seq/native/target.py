@@ -36,6 +36,16 @@ def available() -> bool:
     return importlib.util.find_spec("llvmlite") is not None
 
 
+def compiles_by_default() -> bool:
+    """Whether the user has left compiling on."""
+    return os.environ.get("TINYGRAD_SEQ_COMPILE") != "0"
+
+
+def supports(dtype: np.dtype) -> bool:
+    """Whether generated code can compute in `dtype`."""
+    return dtype.kind != "f" or dtype.itemsize in (4, 8)
+
+
 @functools.cache
 def host() -> Target:
     """This machine. On x86, `TINYGRAD_SEQ_VECTOR_BITS` (256 or 128) stands in for an older one."""

@@ -7,6 +7,7 @@ from typing import Any
 from tinygrad_seq.autograd.operation import Shape
 from tinygrad_seq.autograd.tensor import Tensor
 from tinygrad_seq.ops.activations import softplus
+from tinygrad_seq.ops.bulk import by_elements, by_rows
 from tinygrad_seq.ops.convert import as_floating, as_tensor, promote
 from tinygrad_seq.ops.elementary import exp, log
 from tinygrad_seq.ops.gathering import checked_index, gather
@@ -35,7 +36,11 @@ def binary_cross_entropy_with_logits(
     `mask` and `reduction` are as for `mse_loss`.
     """
     logits, target, mask = _paired("binary_cross_entropy_with_logits", logits, target, mask)
-    return reduced(target * softplus(-logits) + (1 - target) * softplus(logits), mask, reduction)
+    return reduced(by_elements(_binary_losses, (logits, target)), mask, reduction)
+
+
+def _binary_losses(logits: Tensor, target: Tensor) -> Tensor:
+    return target * softplus(-logits) + (1 - target) * softplus(logits)
 
 
 def cross_entropy(
@@ -64,12 +69,16 @@ def cross_entropy(
     mask = _spread("cross_entropy", mask, target.shape)
     if ignore_index is not None:
         mask = target != ignore_index if mask is None else mask & (target != ignore_index)
+    tensors = (logits, target) if mask is None else (logits, target, mask)
+    return reduced(by_rows(_class_losses, tensors, target.ndim), mask, reduction)
+
+
+def _class_losses(logits: Tensor, target: Tensor, mask: Tensor | None = None) -> Tensor:
     if mask is not None:
         logits, target = where(mask.expand_dims(-1), logits, 0), where(mask, target, 0)
     target = checked_index(target, logits.shape[-1], False, "class")
     shifted, _ = below_peak(logits, -1)
-    losses = log(exp(shifted).sum(-1)) - gather(shifted, target, target.ndim)
-    return reduced(losses, mask, reduction)
+    return log(exp(shifted).sum(-1)) - gather(shifted, target, target.ndim)
 
 
 def _paired(loss: str, a: Any, b: Any, mask: Any) -> tuple[Tensor, Tensor, Tensor | None]:

@@ -22,6 +22,7 @@ from tinygrad_seq.autograd.mode import thread
 from tinygrad_seq.autograd.operation import Shape, apply
 from tinygrad_seq.autograd.tensor import Tensor, wrap
 from tinygrad_seq.ops.axes import broadcasts_to, integers
+from tinygrad_seq.ops.bulk import by_elements
 from tinygrad_seq.ops.convert import Elementwise, as_dtype, as_floating, as_tensor
 from tinygrad_seq.ops.elementary import cos, log, sqrt
 from tinygrad_seq.ops.gradient_flow import hold
@@ -130,7 +131,7 @@ def _unit(sizes: Shape, dtype: Any) -> Tensor:
     trace = thread.mode.trace
     key = wrap(current_stream().keys(1)[0]) if trace is None else trace.random_key()
     positions = np.arange(math.prod(sizes), dtype=np.uint64).reshape(sizes)
-    return apply(Uniform(dtype), (key, wrap(positions)))
+    return by_elements(lambda at: apply(Uniform(dtype), (key, at)), (wrap(positions),))
 
 
 def uniform(shape: Any = None, low: Any = 0.0, high: Any = 1.0, dtype: Any = np.float32) -> Tensor:

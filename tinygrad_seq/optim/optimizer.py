@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
 
 from tinygrad_seq.autograd.mode import override, thread
-from tinygrad_seq.autograd.tensor import Tensor
+from tinygrad_seq.autograd.tensor import Tensor, wrap
+from tinygrad_seq.ops import bulk
 from tinygrad_seq.saved_state import checked_arrays, require_names
 
 # `rule(parameter, gradient, *state, **scalars)` returns `(parameter, *state)`. It is pure and
@@ -194,4 +196,7 @@ class Optimizer:
 def run_rule(rule: Rule, arrays: list[Any], scalars: dict[str, float]) -> tuple[Any, ...]:
     """Apply `rule` to a parameter, its gradient and its state: arrays of one shape and dtype."""
     # NumPy's float64 scalars, unlike Python's floats, would widen a float32 parameter.
-    return rule(*arrays, **{name: float(value) for name, value in scalars.items()})
+    formula = functools.partial(rule, **{name: float(value) for name, value in scalars.items()})
+    if arrays[0].size < bulk.LARGE:
+        return formula(*arrays)
+    return tuple(each.array for each in bulk.by_elements(formula, list(map(wrap, arrays))))

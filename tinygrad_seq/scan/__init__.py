@@ -1,1 +1,6 @@
 """Running a step along time: the plain loop that defines it, and the choice to compile it."""
+
+from tinygrad_seq.ops import bulk as _formulas
+from tinygrad_seq.scan.bulk import accelerate
+
+_formulas.accelerator = accelerate

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -36,7 +38,7 @@ class CompiledScan(Compound):
         self.run: Run | None = None
 
     def schedule(self) -> Schedule:
-        loop, (plan, rows) = self.loop, self.compiled
+        loop, plan, rows = self.loop, self.compiled.plan, self.compiled.rows
         mask = loop.mask
         if mask is not None and rows.size == 1:
             mask = mask.any(axis=1, keepdims=True)
@@ -45,14 +47,15 @@ class CompiledScan(Compound):
             loop.length, rows.size, mask, loop.reverse, checkpoint, plan.work, get_num_threads()
         )
 
-    def _split(self, inputs: Any) -> tuple[list[Any], list[Any], list[Any]]:
+    def split(self, inputs: Any) -> tuple[list[Any], list[Any], list[Any]]:
+        """The inputs as xs, state and consts."""
         step = self.traced.step
         xs = len(step.xs) - self.traced.draws
         varying = xs + len(step.state)
         return list(inputs[:xs]), list(inputs[xs:varying]), list(inputs[varying:])
 
     def forward(self, *arrays: Any) -> list[np.ndarray]:
-        xs, state, consts = self._split(arrays)
+        xs, state, consts = self.split(arrays)
         if self.traced.draws:
             times = running_order(self.loop)
             keys = np.zeros((self.loop.length, self.traced.draws), np.uint64)
@@ -65,7 +68,7 @@ class CompiledScan(Compound):
 
     def backward(self, grads: dict[int, np.ndarray], *arrays: Any) -> list[Any]:
         assert self.run is not None
-        found = zip(self.run.backward(grads), self._split(arrays))
+        found = zip(self.run.backward(grads), self.split(arrays))
         return [gradients.get(n) for gradients, part in found for n in range(len(part))]
 
     def carries_gradient(self, index: int) -> bool:
@@ -79,7 +82,7 @@ class CompiledScan(Compound):
             scope: Any = thread.mode.scope
             return [wrap(each[scope.step]) for each in self.keys]
 
-        xs, state, consts = self._split(inputs)
+        xs, state, consts = self.split(inputs)
         with override(scope=self.traced.scope):
             step = replayed(self.traced, consts, keys)
             ys, state = run_loop(step, xs, state, self.loop, pad=not self.pads_itself)
@@ -127,7 +130,24 @@ def prepare(call: Scan) -> tuple[CompiledScan, list[Tensor]]:
         )
         xs = xs + padding_inputs(mask)
         traced, compiled, state = compiled_step(with_padding(step), None, xs, state, whole=True)
-    return CompiledScan(traced, compiled, call, pads_itself), [*xs, *state, *traced.consts]
+    prepared = CompiledScan(traced, compiled, call, pads_itself), [*xs, *state, *traced.consts]
+    if (collected := _collected.get()) is not None:
+        collected.append(prepared)
+    return prepared
+
+
+_collected: ContextVar[list[Any] | None] = ContextVar("collected", default=None)
+
+
+@contextmanager
+def collecting() -> Iterator[list[tuple[CompiledScan, list[Tensor]]]]:
+    """Gather what `prepare` returns within a block."""
+    scans: list[Any] = []
+    token = _collected.set(scans)
+    try:
+        yield scans
+    finally:
+        _collected.reset(token)
 
 
 def run_compiled(operation: CompiledScan, inputs: list[Tensor]) -> Pair:

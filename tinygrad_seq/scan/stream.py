@@ -1,22 +1,127 @@
-"""One step at a time, for serving."""
+"""One step at a time, for serving. The step is traced once, and its arguments stay in place."""
 
+from __future__ import annotations
+
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from tinygrad_seq.autograd.mode import no_grad
+from tinygrad_seq.compiler.run import Run
 from tinygrad_seq.ops import as_tensor
-from tinygrad_seq.scan.arguments import as_leaf
-from tinygrad_seq.tree import tree_map
+from tinygrad_seq.ops.random import current_stream
+from tinygrad_seq.scan.api import attempt
+from tinygrad_seq.scan.arguments import Scan, as_leaf, checked
+from tinygrad_seq.scan.compiled import prepare
+from tinygrad_seq.tree import flatten, leaves_like, tree_map, unflatten
+
+
+def _copied(tree: Any) -> Any:
+    return tree_map(lambda leaf: as_tensor(leaf).numpy().copy(), tree)
+
+
+class _Bound:
+    """A compiled step, with arrays for its input, output and state."""
+
+    def __init__(self, call: Scan, operation: Any, inputs: list[Any]) -> None:
+        self.flat = call.flat
+        xs, state, consts = operation.split([tensor.array for tensor in inputs])
+        xs = [np.array(x, order="C") for x in xs]
+        self.keys = np.zeros(operation.traced.draws, np.uint64)
+        self.run = Run(operation.compiled, operation.schedule(), 1, has_gaps=False)
+        self.launch = launch = self.run.bind(xs + list(self.keys[:, None]), state, consts)
+        results = self.run.results()
+        self.xs = [x[0, ...] for x in xs]
+        self.ys = [y[0, ...] for y in results[: len(results) - len(state)]]
+        self.state = results[len(self.ys) :]
+        self.advance = launch.repeater(self.run.schedule.spans[0])
+        self.may_fail = bool(launch.program.checks)
+
+    def accepts(self, arrays: list[Any] | None, places: list[np.ndarray]) -> bool:
+        """Copy `arrays` into `places`, if their shapes and dtypes are the ones compiled for."""
+        if arrays is None or any(
+            (array.shape, array.dtype) != (place.shape, place.dtype)
+            for array, place in zip(arrays, places)
+        ):
+            return False
+        for array, place in zip(arrays, places):
+            place[...] = array
+        return True
+
+    def step(self) -> Any:
+        self.keys[:] = current_stream().keys(len(self.keys)) if len(self.keys) else 0
+        before = [each.copy() for each in self.state] if self.may_fail else []
+        try:
+            self.advance()
+        except IndexError:
+            self.accepts(before, self.state)
+            raise
+        return unflatten(self.flat.y_structure, [y.copy() for y in self.ys])
 
 
 class Stepper:
-    """Runs `y, state = step(x, state)` on arrays, keeping the state. `state` can be read and set."""
+    """Runs `y, state = step(x, state)` on arrays, and keeps the state."""
 
     def __init__(self, step: Any, state: Any) -> None:
         self.step = step
-        self.state = tree_map(lambda leaf: as_tensor(leaf).numpy().copy(), state)
+        self._state = _copied(state)  # while there is no `_bound` to hold it
+        self._compiles = True
+        self._unbind()
+
+    def _unbind(self) -> None:
+        self._bound: _Bound | None = None
+        self._direct: tuple[np.ndarray, Callable[[], None], np.ndarray] | None = None
+
+    @property
+    def state(self) -> Any:
+        """A copy of the current state. It can be set."""
+        if self._bound is None:
+            return _copied(self._state)
+        return unflatten(
+            self._bound.flat.state_structure, [each.copy() for each in self._bound.state]
+        )
+
+    @state.setter
+    def state(self, state: Any) -> None:
+        state, bound = _copied(state), self._bound
+        if not (
+            bound and bound.accepts(leaves_like(bound.flat.state_structure, state), bound.state)
+        ):
+            self._state = state
+            self._unbind()
 
     def __call__(self, x: Any) -> Any:
+        """Advance by one step, and return its output."""
+        if self._direct is not None and type(x) is np.ndarray:
+            place, advance, y = self._direct
+            if x.shape == place.shape and x.dtype is place.dtype:
+                place[...] = x
+                advance()
+                return y.copy()
+        x, bound = _copied(x), self._bound
+        if bound and bound.accepts(leaves_like(bound.flat.x_structure, x), bound.xs):
+            return bound.step()
         with no_grad():
-            result = self.step(tree_map(as_leaf, x), tree_map(as_leaf, self.state))
-        y, self.state = tree_map(lambda leaf: leaf.numpy().copy(), result)
+            return self._first_step(x)
+
+    def _first_step(self, x: Any) -> Any:
+        """Compile for an input like `x`, or else run the step in Python."""
+        call = checked(self.step, tree_map(lambda leaf: leaf[None], x), self.state)
+        prepared = self._compiles and attempt(lambda: prepare(call), call, None)
+        if not prepared:
+            y, state = call.step([as_leaf(leaf) for leaf in flatten(x)[0]], call.state)
+            self._compiles = False
+            self._unbind()
+            y, self._state = _copied(call.results(y, state))
+            return y
+        self._unbind()
+        self._bound = bound = _Bound(call, *prepared)
+        y = bound.step()
+        if type(x) is type(y) is np.ndarray and not (bound.may_fail or len(bound.keys)):
+            self._direct = bound.xs[0], bound.advance, bound.ys[0]
         return y
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy gets arrays of its own."""
+        return vars(self) | {"_state": self.state, "_bound": None, "_direct": None}

@@ -1,0 +1,135 @@
+"""`ts.explain`: what the compiler makes of a step."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+from tinygrad_seq.autograd.mode import override
+from tinygrad_seq.autograd.nodes import functions_behind, next_order
+from tinygrad_seq.autograd.tensor import Tensor
+from tinygrad_seq.compiler.graph import type_text
+from tinygrad_seq.compiler.kernels import Product, Statement
+from tinygrad_seq.compiler.program import Program
+from tinygrad_seq.compiler.stages import Stage
+from tinygrad_seq.errors import CompileError
+from tinygrad_seq.nn import Cell, Module, Recurrent
+from tinygrad_seq.ops.random import get_state, private_stream
+from tinygrad_seq.scan.api import scan
+from tinygrad_seq.scan.compiled import CompiledScan, collecting
+
+_PHASES = (
+    "hoisted before the loop, many steps at once",
+    "at each step",
+    "hoisted after the loop, many steps at once",
+)
+
+
+class Explanation:
+    """Print it, or leave it as the last line of a notebook's cell.
+
+    Attributes:
+        compiled: whether every scan compiled.
+        graphs: for each scan, the text of the graphs that were compiled, forward and backward.
+    """
+
+    def __init__(self, text: str, compiled: bool, graphs: list[str]) -> None:
+        self.text, self.compiled, self.graphs = text, compiled, graphs
+
+    def __repr__(self) -> str:
+        return self.text
+
+
+def explain(step_or_layer: Any, xs: Any, state: Any = None, **scan_options: Any) -> Explanation:
+    """Show what is hoisted, fused, saved and threaded in a scan, or why it does not compile.
+
+    Takes a step function, a cell or a layer, with the arguments that it would be run on. It runs
+    the scan once, and leaves the random state as it was.
+    """
+    options = scan_options | {"compile": True}
+    start = next_order()
+    try:
+        with collecting() as scans, private_stream(*get_state()), override(observers=()):
+            if not isinstance(step_or_layer, Module):
+                scan(step_or_layer, xs, state, **options)
+            else:
+                is_cell = isinstance(step_or_layer, Cell)
+                (Recurrent(step_or_layer) if is_cell else step_or_layer)(xs, state, **options)
+    except CompileError as error:
+        return Explanation(f"Not compiled, because {error}", False, [])
+    sections, graphs = [], []
+    for operation, inputs in scans:
+        programs = _programs(operation)
+        sections.append("\n".join(_describe(operation, programs, inputs, start)))
+        graphs.append("\n\n".join(f"{name}:\n{each.graph}" for name, each in programs.items()))
+    if len(sections) > 1:
+        sections = [f"Scan {n + 1} of {len(sections)}. {each}" for n, each in enumerate(sections)]
+    return Explanation("\n\n".join(sections) or "There are no steps to run.", True, graphs)
+
+
+def _programs(operation: CompiledScan) -> dict[str, Program]:
+    plan = operation.compiled.plan
+    outputs = [n for n, flag in enumerate(plan.differentiable) if flag]
+    ys = tuple(n for n in outputs if n < len(plan.step.ys))
+    backward = {"Backward": plan.backward(ys or tuple(outputs))[1]} if outputs else {}
+    return {"Forward": plan.forward} | backward
+
+
+def _describe(
+    operation: CompiledScan, programs: dict[str, Program], inputs: list[Tensor], start: int
+) -> list[str]:
+    plan, rows = operation.compiled.plan, operation.compiled.rows
+    count = len(operation.traced.step.graph().nodes)
+    lines = [f"Compiled: {count} operations in a step, {operation.loop.length} steps."]
+    lines.append(f"Threaded: {_threading(operation)}")
+    if rows.obstacle:
+        lines.append(f"  The whole batch is one row, because {rows.obstacle}.")
+    consts = [each.variable() for each in operation.split(inputs)[2]]
+    if once := [node.name for node in functions_behind(consts, start)]:
+        lines.append(f"Hoisted out of the scan, computed once: {_counted(once[::-1])}")
+    saved = [f"{v.operation.name if v.operation else 'state'} {type_text(v)}" for v in plan.saved]
+    lines.append(
+        f"Saved for backward, {plan.record} bytes a row and step: {_counted(saved) or 'nothing'}"
+    )
+    for name, program in programs.items():
+        lines.append(f"{name}:")
+        for title, stages in zip(_PHASES, program.loop.phases):
+            if stages:
+                lines.append(f"  {title}")
+                lines += [f"    {line}" for stage in stages for line in _stage(stage)]
+    return lines
+
+
+def _threading(operation: CompiledScan) -> str:
+    schedule = operation.schedule()
+    if schedule.threads == 1:
+        return "no, one thread runs it."
+    if schedule.jobs == 1:
+        return f"{schedule.threads} threads share the columns of each large product."
+    return f"{schedule.threads} threads each take up to {schedule.slots} rows through time."
+
+
+def _stage(stage: Stage) -> list[str]:
+    if isinstance(stage, list):
+        return [
+            f"fused loop over {list(nest[0].target.shape)}: {_counted(map(_verb, nest))}"
+            for nest in stage
+        ]
+    if isinstance(stage, Product):
+        return [
+            f"product with a shared {list(stage.matrix.shape)} matrix{', plus a sum' * bool(stage.addend)}"
+        ]
+    return [f"gradient of a shared {list(stage.target.shape)} matrix, as one tall product"]
+
+
+def _verb(statement: Statement) -> str:
+    if statement.running:
+        return "cumsum"
+    if any(view.lookup for view in statement.views()):
+        return "scatter" if statement.target.lookup else "gather"
+    names = [each.name for each in (statement.operation, statement.combine) if each]
+    return "-".join(names) + " into a total" * bool(statement.combine) or "copy"
+
+
+def _counted(names: Any) -> str:
+    return ", ".join(name + f" ×{count}" * (count > 1) for name, count in Counter(names).items())
