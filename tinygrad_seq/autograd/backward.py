@@ -9,18 +9,15 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Collection, Hashable, Iterable, Sequence
-from operator import attrgetter
 from types import FunctionType
 from typing import Any
 
 from numpy import ndarray
 
 from tinygrad_seq.autograd.mode import thread
-from tinygrad_seq.autograd.nodes import FunctionNode, Variable, functions_behind, next_order
+from tinygrad_seq.autograd.nodes import FunctionNode, Variable, next_order, results_behind
 from tinygrad_seq.autograd.operation import Compound, Shape
 from tinygrad_seq.autograd.tensor import Tensor, wrap
-
-_ORDER = attrgetter("order")
 
 
 class SparseGradient:
@@ -67,50 +64,51 @@ def propagate(
         sums[variable] = sums[variable] + seed if variable in sums else seed
         on_tensors = isinstance(seed, Tensor)
 
-    outputs = functions_behind(sums, after)
-    nodes = sorted(outputs, key=_ORDER)
+    pending: list[Any] = results_behind(sums, after)
     wanted = None
     if targets is not None:
-        nodes, wanted = _between(nodes, outputs, targets)
-    for node in nodes:
-        if node.arrays is None:
-            raise RuntimeError(_released_message(node))
+        pending, wanted = _between(pending, targets)
+    for result in pending:
+        if result.creator.arrays is None:
+            raise RuntimeError(_released_message(result.creator))
 
     found: dict[Variable, Any] = {}
-    inputs: Any
+    siblings: dict[Variable, Any] = {}  # the results of a compound operation, with their gradients
     mode = thread.mode
     was_recording = mode.recording
     try:
         mode.recording = create_graph
-        for node in reversed(nodes):
-            # Every use of this node's outputs came later, so their gradients are complete.
-            made = outputs[node]
-            arriving = []
-            for variable in made:
-                if sparse and variable in sparse:
-                    _make_dense(variable, sparse.pop(variable), sums)
-                arriving.append(grad := sums.pop(variable, None))
-                if variable.owner is not None if targets is None else variable in targets:
-                    found[variable] = grad
+        while pending:
+            # Every use of this result came later, so its gradient is complete.
+            result = pending.pop()
+            if sparse and result in sparse:
+                _make_dense(result, sparse.pop(result), sums)
+            arriving = sums.pop(result, None)
+            if result.owner is not None if targets is None else result in targets:
+                found[result] = arriving
 
+            node = result.creator
             operation = node.operation
-            inputs, out = _as_tensors(node, made[0]) if on_tensors else (node.arrays, node.out)
+            inputs, out = _as_tensors(node, result) if on_tensors else (node.arrays, node.out)
             if isinstance(operation, Compound):
-                results = _through_compound(operation, inputs, made, arriving, release)
-            elif grad is None:
-                results = (None,) * len(inputs)
+                siblings[result] = arriving
+                if pending and pending[-1].creator is node:
+                    continue
+                grads = _through_compound(operation, inputs, siblings, release)
+            elif arriving is None:
+                grads = (None,) * len(inputs)
             elif len(inputs) == 2:  # the usual cases are spelled out, because `*` is slow
-                results = operation.backward(grad, out, inputs[0], inputs[1])
+                grads = operation.backward(arriving, out, inputs[0], inputs[1])
             elif len(inputs) == 1:
-                results = operation.backward(grad, out, inputs[0])
+                grads = operation.backward(arriving, out, inputs[0])
             else:
-                results = operation.backward(grad, out, *inputs)
-            if type(results) is not tuple:
-                results = (results,)
+                grads = operation.backward(arriving, out, *inputs)
+            if type(grads) is not tuple:
+                grads = (grads,)
 
             leaving: list[Any] = []
             for variable in node.inputs:
-                grad = results[len(leaving)]
+                grad = grads[len(leaving)]
                 if not (variable.requires_grad if wanted is None else variable in wanted):
                     grad = None
                 elif type(grad) is FunctionType:
@@ -127,8 +125,11 @@ def propagate(
                 leaving.append(grad)
 
             if mode.observers:
+                arrived = siblings or {result: arriving}
                 for observer in mode.observers:
-                    observer.on_backward(node, made, arriving, leaving)
+                    observer.on_backward(node, list(arrived), list(arrived.values()), leaving)
+            if siblings:
+                siblings.clear()
             if release:
                 node.arrays = node.out = None
 
@@ -139,18 +140,14 @@ def propagate(
     return {variable: grad for variable, grad in (found | sums).items() if grad is not None}
 
 
-def _between(
-    nodes: list[FunctionNode],
-    outputs: dict[FunctionNode, list[Variable]],
-    targets: Collection[Variable],
-) -> tuple[list[FunctionNode], set[Variable]]:
-    """The nodes and variables that lie on a path from a target to a seed."""
+def _between(results: list[Any], targets: Collection[Variable]) -> tuple[list[Any], set[Variable]]:
+    """Those of `results` that depend on a target, and all the variables that need a gradient."""
     wanted = set(targets)
     needed = []
-    for node in nodes:
-        if not wanted.isdisjoint(node.inputs):
-            needed.append(node)
-            wanted.update(outputs[node])
+    for result in results:
+        if not wanted.isdisjoint(result.creator.inputs):
+            needed.append(result)
+            wanted.add(result)
     return needed, wanted
 
 
@@ -191,10 +188,10 @@ def _make_dense(variable: Variable, parts: list[SparseGradient], sums: dict[Vari
 
 
 def _through_compound(
-    operation: Compound, inputs: Any, outputs: list[Variable], arriving: list[Any], release: bool
+    operation: Compound, inputs: Any, arriving: dict[Variable, Any], release: bool
 ) -> tuple[Any, ...]:
     """The gradient of each input of an operation with several results."""
-    grads = {each.index: grad for each, grad in zip(outputs, arriving) if grad is not None}
+    grads = {each.index: grad for each, grad in arriving.items() if grad is not None}
     if not grads:
         results = [None] * len(inputs)
     elif isinstance(next(iter(grads.values())), Tensor):

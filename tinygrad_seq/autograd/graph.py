@@ -19,7 +19,7 @@ class Graph:
 
     def __init__(self, roots: list[Variable]) -> None:
         self.outputs: dict[FunctionNode, list[Variable]] = functions_behind(roots)
-        self.functions = sorted(self.outputs, key=attrgetter("order"))
+        self.functions = list(self.outputs)
         seen: list[Variable] = []
         for node in self.functions:
             self.outputs[node].sort(key=attrgetter("index"))

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 SMALL = 256  # values of up to this many elements stay on their nodes, for pictures
 
 next_order = itertools.count().__next__
+_ORDER = attrgetter("creator.order")
 
 
 class Variable:
@@ -106,26 +108,30 @@ class FunctionNode:
         return f"FunctionNode({self.name})"
 
 
+def results_behind(roots: Iterable[Variable], after: int = -1) -> list[Variable]:
+    """`roots` and all that they depend on, but for leaves and constants, in order of execution.
+
+    The search stops at function nodes whose order is `after` or less. It is a loop over a growing
+    list, because graphs are deeper than Python's stack.
+    """
+    results: list[Any] = [
+        root for root in dict.fromkeys(roots) if root.creator and root.creator.order > after
+    ]
+    seen = set(results)
+    for result in results:
+        for each in result.creator.inputs:
+            if each.creator is not None and each not in seen and each.creator.order > after:
+                seen.add(each)
+                results.append(each)
+    results.sort(key=_ORDER)
+    return results
+
+
 def functions_behind(
     roots: Iterable[Variable], after: int = -1
 ) -> dict[FunctionNode, list[Variable]]:
-    """Every function node that `roots` depend on, with those of its outputs that matter to them.
-
-    The search stops at nodes whose order is `after` or less. It keeps its own stack, because
-    graphs are deeper than Python's.
-    """
-    outputs: dict[FunctionNode, list[Variable]] = {}
-    stack = list(roots)
-    while stack:
-        variable = stack.pop()
-        node = variable.creator
-        if node is None or node.order <= after:
-            continue
-        if node not in outputs:
-            outputs[node] = [variable]
-            for each in node.inputs:
-                if each.creator is not None:
-                    stack.append(each)
-        elif variable not in outputs[node]:
-            outputs[node].append(variable)
+    """Every function node that `roots` depend on, with those of its outputs that matter to them."""
+    outputs: dict[Any, list[Variable]] = {}
+    for result in results_behind(roots, after):
+        outputs.setdefault(result.creator, []).append(result)
     return outputs

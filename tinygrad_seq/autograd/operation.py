@@ -116,7 +116,9 @@ def apply(operation: Operation, inputs: Sequence[Tensor]) -> Tensor:
 
     if needs_gradient and operation.differentiable and out.dtype.kind == "f":
         if has_constants:  # which get their variable nodes only now
-            variables = list(map(Tensor.variable, inputs))
+            variables.clear()
+            for tensor in inputs:
+                variables.append(tensor.node or tensor.variable())
         node = FunctionNode(operation, variables, arrays, out, mode.source or caller(3), mode.scope)
         # A small elementwise operation has nothing to gain from letting go.
         if out.size > SMALL or not operation.elementwise:
