@@ -96,10 +96,10 @@ def logical(primitive, function, *domains):
 
 
 def joining(name, strategy, primitive=None):
-    def call(module):
-        return lambda *pieces, axis: getattr(module, name)(pieces, axis)
+    def call(join):
+        return lambda *pieces, axis: join(pieces, axis)
 
-    return Row(name, call(ts), call(np), strategy, primitive)
+    return Row(name, call(getattr(ts, name)), call(getattr(np, name)), strategy, primitive)
 
 
 def loss(name, reference, targets=None):

@@ -17,7 +17,7 @@ from tinygrad_seq.ops.selection import Logical
 
 # There are many rows, so each takes a share of the profile's examples. Compiling takes longest.
 EXAMPLES = settings(max_examples=settings().max_examples // 2)
-COMPILED_EXAMPLES = settings(max_examples=settings().max_examples // 8)
+COMPILED_EXAMPLES = settings(max_examples=settings().max_examples // 8, phases=["generate"])
 
 
 def call(row, case, tensors):
