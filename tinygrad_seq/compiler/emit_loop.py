@@ -33,7 +33,7 @@ class LoopCode(NamedTuple):
 
 
 def emit_loop(loop: LoopCode, target: Target) -> tuple[Module, list[CheckIndex]]:
-    """A module with the function `run(table, mailboxes)`, and the index checks that it may report."""
+    """A module with the function `run(table, mailboxes)`, and the checks that it may report."""
     module = Module(target)
     job = _JobEmitter(module.function("job", POINTER, INT), loop)
     job.emit()
@@ -50,7 +50,8 @@ def emit_loop(loop: LoopCode, target: Target) -> tuple[Module, list[CheckIndex]]
             on_all(_emit_packing(module, loop.layout), header.threads)
     on_all(job.code, header.jobs)
     if loop.sums:
-        on_all(_emit_totals(module, loop.sums), header.threads)
+        with code.when(header.jobs > header.is_first):
+            on_all(_emit_totals(module, loop.sums), header.threads)
     return module, job.checks
 
 
@@ -84,7 +85,7 @@ def _emit_packing(module: Module, layout: Layout) -> Function:
 
 
 def _emit_totals(module: Module, sums: list[Buffer]) -> Function:
-    """Add up the jobs' sums, in a fixed order so that results repeat bit for bit."""
+    """Add the jobs' sums to the totals, in a fixed order so that results repeat bit for bit."""
     code = module.function("add_up", POINTER, INT)
     header = _header(code)
     for buffer in sums:
@@ -95,10 +96,8 @@ def _emit_totals(module: Module, sums: list[Buffer]) -> Function:
         array = _array(code, buffer)
         with code.loop(first, last, vector.lanes) as start:
             mask, at = code.first_lanes(last - start, vector.lanes), start * buffer.dtype.itemsize
-            total = Variable(code.constant(vector, 0))
-            with code.when(header.is_first == 0):
-                total.value = code.load(vector, array + at, mask)
-            with code.loop(0, header.jobs) as job:
+            total = Variable(code.load(vector, array + at, mask))
+            with code.loop(header.is_first, header.jobs) as job:
                 workspace = header.workspaces + job * header.workspace_size
                 total.value += code.load(vector, workspace + buffer.offset + at)
             code.store(total.value, array + at, mask)
@@ -110,9 +109,7 @@ class _Records(NamedTuple):
 
     first: Register
     size: Register
-    origins: dict[
-        Space, tuple[Register, int]
-    ]  # where the first one is, and the distance to the next
+    origins: dict[Space, tuple[Register, int]]  # the first one's address, and the stride
 
 
 class _JobEmitter:
@@ -125,15 +122,21 @@ class _JobEmitter:
         job = Job(*[code.word(header.segment, part * fields + n) for n in range(fields)])
         tables = {name: header.segment + getattr(job, name) * 8 for name in Job._fields[3:]}
         self.job = job._replace(**tables)
-        self.sums = header.workspaces + part * header.workspace_size
-        self.scratch = self.sums + layout.sums
+        workspace = header.workspaces + part * header.workspace_size
+        # The very first job starts the totals, so it adds straight into the caller's arrays.
+        starts_totals = (part == 0) & (header.is_first != 0)
+        self.sums = {
+            buffer: starts_totals.choose(_array(code, buffer), workspace + buffer.offset)
+            for buffer in loop.sums
+        }
+        self.scratch = workspace + layout.sums
         self.slots = self.scratch + layout.scratch
         self.window = self.slots + header.slots * layout.slot
 
     def emit(self) -> None:
         code, job, loop = self.code, self.job, self.loop
-        if loop.sums:
-            code.clear_bytes(self.sums, loop.layout.sums)
+        for buffer, address in self.sums.items():
+            code.clear_bytes(address, buffer.nbytes)
         for _, caller, own, size in self._carried():
             code.copy_bytes(own, caller, size)
             if loop.is_backward:  # a short row joins in at an odd or an even step
@@ -187,7 +190,6 @@ class _JobEmitter:
         first = code.word(starts, start)
         in_window = first - code.word(starts, window_start)
         origins = {
-            Space.SUM: (self.sums, 0),
             Space.SCRATCH: (self.scratch, 0),
             Space.SLOT: (self.slots, layout.slot),
             Space.STATE: (self.slots + (start & 1) * layout.state, layout.slot),
@@ -216,6 +218,8 @@ class _JobEmitter:
             def pointer(buffer: Buffer) -> Register:
                 if buffer.space is Space.SHARED:
                     return _array(code, buffer)
+                if buffer.space is Space.SUM:
+                    return self.sums[buffer]
                 if buffer.space is Space.ROW:
                     return _array(code, buffer) + row * buffer.nbytes
                 if buffer.space is Space.STEP:
@@ -276,9 +280,7 @@ class _JobEmitter:
             else:
                 matrix = kernel.target
                 right, right_row = operand(kernel.right)
-                addend = out = self.sums + (
-                    matrix.buffer.offset + matrix.offset * matrix.dtype.itemsize
-                )
+                addend = out = self.sums[matrix.buffer] + matrix.offset * matrix.dtype.itemsize
                 panel, out_row = tiles.panel_bytes(code.module.target), _bytes(matrix)[0]
                 strides = _bytes(kernel.left)[1], left_row, right_row, panel, out_row, out_row
                 sizes = matrix.shape[0], rows, matrix.shape[1]

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tinygrad_seq.native.ir import Function, Module, Variable
+from tinygrad_seq.native.memory import ALIGNMENT
 from tinygrad_seq.native.target import Target
 from tinygrad_seq.native.values import INT, POINTER, Register, Type
 
@@ -100,8 +101,8 @@ def _read(code: Function, kind: Any, pointers: int) -> Any:
 
 
 def _emit_tile(module: Module, vector: Type, rows: int, vectors: int) -> Function:
-    code = module.function(f"tile_{rows}_by_{vectors}", *[POINTER] * 5, INT, INT)
-    _, left, right, addend, out, depth, last_lanes = code.parameters
+    code = module.function(f"tile_{rows}_by_{vectors}", *[POINTER] * 6, INT, INT)
+    _, left, right, upcoming, addend, out, depth, last_lanes = code.parameters
     given = _read(code, Multiplication, 4)
     size = module.target.vector_bytes
     places = [(row, column) for row in range(rows) for column in range(vectors)]
@@ -113,12 +114,15 @@ def _emit_tile(module: Module, vector: Type, rows: int, vectors: int) -> Functio
 
     def accumulate(k: Register, into: dict[tuple[int, int], Variable]) -> None:
         right_row, left_offset = right + k * given.right_row, k * given.left_column
+        code.prefetch(upcoming + k * given.right_row, level=2)
         weights = [code.load(vector, right_row + column * size) for column in range(vectors)]
         for row in range(rows):
             value = code.load(vector.times(0), left_rows[row] + left_offset).splat(vector.lanes)
             for column, weight in enumerate(weights):
                 into[row, column].value = value.times_plus(weight, into[row, column].value)
 
+    for row, column in places if rows > 2 else ():
+        code.prefetch(out + given.out_row * row + column * size)
     whole = depth - depth % splits
     with code.loop(0, whole, splits) as k:
         for split in range(splits):
@@ -179,7 +183,7 @@ def _emit_multiply(module: Module, vector: Type) -> None:
         right = given.right + column // width * given.right_panel + k * given.right_row
         last = (last_column - column).at_most(width) - 1
         stop = (block + ROW_BLOCK).at_most(last_row)
-        row = Variable(block)
+        row, turn = Variable(block), Variable(code.integer(0))
         with code.as_long_as(lambda: row.value < stop):
             at, remaining = row.value, stop - row.value
             # The last two tiles share their rows evenly: 4 + 4 is faster than 6 + 2.
@@ -190,8 +194,11 @@ def _emit_multiply(module: Module, vector: Type) -> None:
             left = given.left + at * given.left_row + k * given.left_column
             addend = (addends == 0).choose(addends, addends + at * addend_row + column * item)
             out = given.out + at * given.out_row + column * item
-            code.call(tile, [strides, left, right, addend, out, depth, last % vector.lanes + 1])
-            row.value = at + height
+            # The tiles of one panel take turns to fetch the cache lines of the next.
+            upcoming = right + given.right_panel + turn.value % panel_bytes(module.target)
+            lanes = last % vector.lanes + 1
+            code.call(tile, [strides, left, right, upcoming, addend, out, depth, lanes])
+            row.value, turn.value = at + height, turn.value + ALIGNMENT
 
 
 def _emit_pack(module: Module, vector: Type) -> None:
