@@ -49,7 +49,7 @@ def test_backward_names_the_forward_line():
         (lambda: ts.log(ts.zeros(2)), "log gave -inf"),
         (lambda: ts.exp(ts.full(2, 100.0)), "exp gave inf"),
         (lambda: ts.tensor(1e300).astype(np.float32), "astype gave inf"),
-        (lambda: ts.log(ts.tensor([1.0, 0.0])[::-1] + [0, np.inf]), "add gave inf"),
+        (lambda: ts.ones(2) + np.array([0, np.inf]), "add gave inf"),
         (lambda: ts.tensor([-np.inf, -1e308]) * 10, "multiply gave -inf at [1]"),
         (lambda: ts.tensor([-np.inf]) * 0, "multiply gave NaN"),
         (lambda: ts.cross_entropy(ts.tensor([[0, -np.inf]]), [1]), "sum gave inf"),

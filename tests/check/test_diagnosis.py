@@ -155,6 +155,10 @@ def through_item(v):
     return v / size
 
 
+def new_leaf(v):
+    return v * ts.tensor(v.numpy(), requires_grad=True)
+
+
 def unrecorded(v):
     with ts.no_grad():
         gate = ts.sigmoid(v)
@@ -174,6 +178,7 @@ def unguarded_root(v):
         (clipped, "clip_gradient", "clip_gradient", "return 5 * ts.clip_gradient"),
         (through_item, "escape", "item", "size = "),
         (through_numpy, "escape", "numpy", "array = v.numpy()"),
+        (new_leaf, "escape", "numpy", "return v * ts.tensor"),
         (unrecorded, "no_grad", "no_grad", "gate = "),
         (unguarded_root, "rule", "sqrt", "return ts.where"),
     ],

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import math
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,22 +11,14 @@ from typing import Any
 import numpy as np
 
 from tinygrad_seq.autograd.mode import override
-from tinygrad_seq.autograd.operation import Compound
-from tinygrad_seq.check.comparison import ArrayCheck, Outcome, WeightedSum
-from tinygrad_seq.check.diagnosis import check_rules, find_cuts, user_functions
-from tinygrad_seq.check.differences import TOLERANCE, Verdict, random_weights
-from tinygrad_seq.check.report import Cause, GradcheckError, Report, Row
-from tinygrad_seq.check.subject import Leaf, Subject, ends_of
-from tinygrad_seq.check.tape import Tape
+from tinygrad_seq.check.comparison import Outcome
+from tinygrad_seq.check.diagnosis import user_functions
+from tinygrad_seq.check.differences import TOLERANCE, Verdict
+from tinygrad_seq.check.point import Point, nudged
+from tinygrad_seq.check.report import GradcheckError, Report, Row
+from tinygrad_seq.check.subject import Leaf, Subject
 from tinygrad_seq.errors import NotCompiledWarning
 from tinygrad_seq.tree import describe
-
-# A tensor is checked entry by entry if it has few, or not many and the graph is cheap to run.
-# The cost is counted in small operations, not timed, so that every machine makes the same check.
-FEW_ENTRIES, MANY_ENTRIES, BUDGET = 8, 256, 50_000
-ELEMENTS_PER_OPERATION = 500
-DIRECTIONS = 4
-NUDGE = 1e-3  # how far to step off a kink, relative to the values
 
 
 def gradcheck(fn: Callable[..., Any], /, *inputs: Any, order: int = 1, **kwargs: Any) -> Report:
@@ -83,105 +73,13 @@ def _warned_once() -> Iterator[None]:
         yield
 
 
-class Point:
-    """The subject at its leaves' present values, with the gradients that the user would get."""
-
-    def __init__(self, subject: Subject, random: np.random.Generator) -> None:
-        self.subject, self.random = subject, random
-        outputs = subject.run()
-        self.outputs = [out.array for out in outputs]
-        if not any(out.size for out in outputs):
-            raise GradcheckError(
-                "gradcheck has nothing to check: the function returned no floating values. Return "
-                "a tensor, or nested tensors."
-            )
-        # Random, because with equal weights the errors of a softmax cancel.
-        self.weights = [random_weights(random, o.shape) * np.isfinite(o) for o in self.outputs]
-        graph = subject.graph(outputs)
-        ends = ends_of(graph, outputs)
-        self.connected = {leaf for leaf, variable in subject.variables.items() if variable in ends}
-        self.compiled = [node for node in graph if isinstance(node.operation, Compound)]
-        elements = sum(math.prod(variable.shape) for variable in ends)
-        self.cost = len(graph) + elements / ELEMENTS_PER_OPERATION
-        self.gradients = subject.gradients(outputs, self.weights)
-        self.total = WeightedSum(self.outputs, self.weights, lambda: self.stepwise()[0].noise())
-        # Not functools' caches: their frames would pass for the user's line.
-        self._stepwise: tuple[Tape, dict[Leaf, Any]] | None = None
-        self._rules: tuple[list[Cause], list[Cause]] | None = None
-
-    def stepwise(self) -> tuple[Tape, dict[Leaf, Any]]:
-        """A run with scans as plain loops, and its gradients."""
-        if self._stepwise is None:
-            tape = Tape(self.subject)
-            self._stepwise = tape, tape.backward(self.weights)
-        return self._stepwise
-
-    def rules(self) -> tuple[list[Cause], list[Cause]]:
-        """The wrong rules, and the operations on a kink."""
-        if self._rules is None:
-            self._rules = check_rules(self.stepwise()[0], self.random)
-        return self._rules
-
-    def evaluate(self, leaf: Leaf, value: np.ndarray) -> list[Any]:
-        """The outputs, with one leaf at another value."""
-        try:
-            return [out.array for out in self.subject.run({leaf: value}, differentiable=False)]
-        except Exception as error:
-            error.add_note(
-                f"gradcheck had moved {leaf.name} a little. If that must stay as it is, close over "
-                "it or pass it by keyword."
-            )
-            raise
-
-    def depends_on(self, leaf: Leaf) -> bool:
-        """Whether the leaf reaches the outputs, through the graph or around it."""
-        if leaf in self.connected:
-            return leaf.value.size > 0
-        return not _same(self.evaluate(leaf, _nudged(leaf.value, self.random)), self.outputs)
-
-    def check(self, leaf: Leaf) -> Outcome:
-        """Compare one leaf's gradient with finite differences."""
-        evaluate = functools.partial(self.evaluate, leaf)
-        check = ArrayCheck(evaluate, self.total, leaf.value, self.gradients[leaf])
-        if leaf.value.size <= max(FEW_ENTRIES, min(MANY_ENTRIES, BUDGET / max(self.cost, 1))):
-            return check.by_entry()
-        return check.by_direction(DIRECTIONS, self.random)
-
-    def causes(self, outcomes: dict[Leaf, Outcome]) -> list[Cause]:
-        """What explains the mismatches among `outcomes`."""
-        tape, stepwise = self.stepwise()
-        causes = list(self.rules()[0])
-        moves = [(leaf, o.witness) for leaf, o in outcomes.items() if o.witness is not None]
-        # Inputs come first and parameters last, and they may pass through different cuts.
-        for leaf, move in moves[:2] + moves[2:][-2:]:
-            ahead, behind = (self.evaluate(leaf, leaf.value + sign * move) for sign in (1, -1))
-            change = (self.total.change(ahead) - self.total.change(behind)) / 2
-            missing = change - float(np.sum(stepwise[leaf] * move))
-            missing_compiled = change - float(np.sum(self.gradients[leaf] * move))
-            if self.compiled and abs(missing) < 0.1 * np.nan_to_num(abs(missing_compiled), nan=1):
-                causes.append(self._compiler_fault())
-            elif math.isfinite(missing):
-                moved = Tape(self.subject, {leaf: leaf.value + move})
-                causes += find_cuts(tape, moved, self.weights, missing)
-        return list({(each.kind, each.operation, each.line): each for each in causes}.values())
-
-    def _compiler_fault(self) -> Cause:
-        node = self.compiled[0]
-        text = (
-            "The compiled gradient is wrong, although the same operations give the right one step "
-            "by step. That is a bug in tinygrad_seq's compiler: please report it, and pass "
-            "compile=False meanwhile."
-        )
-        return Cause("compiler", node.name, node.line, None, text)
-
-
 def _check_order(
     subject: Subject, order: int, random: np.random.Generator, report: Report
 ) -> list[Leaf]:
     """Add one order's rows and causes to the report. Return the leaves that the outputs use."""
     point = Point(subject, random)
     if order == 1:
-        _require_checkable(point)
+        point.require_checkable()
     outcomes = {leaf: point.check(leaf) for leaf in subject.leaves if point.depends_on(leaf)}
     if order == 1 and not outcomes:
         raise GradcheckError(
@@ -221,7 +119,7 @@ def _off_the_kinks(
     """Check some leaves again at a random point nearby: a kink is gone there, and a bug is not."""
     values = {leaf: leaf.value for leaf in point.subject.leaves}
     for leaf, value in values.items():
-        leaf.value = _nudged(value, point.random)
+        leaf.value = nudged(value, point.random)
     nearby = Point(point.subject, point.random)
     outcomes = {leaf: nearby.check(leaf) for leaf in doubtful}
     unresolved = any(outcome.count(Verdict.UNSURE) for outcome in outcomes.values())
@@ -242,32 +140,6 @@ def _off_the_kinks(
     for leaf, value in values.items():
         leaf.value = value
     return rows
-
-
-def _nudged(value: np.ndarray, random: np.random.Generator) -> np.ndarray:
-    """Values nearby. None changes its sign, and zeros rise, so as to stay inside most domains."""
-    weights = NUDGE * random_weights(random, value.shape)
-    return np.asarray(np.where(value == 0, abs(weights), value * (1 + weights)))
-
-
-def _same(first: list[Any], second: list[Any]) -> bool:
-    pairs = zip(first, second)
-    return len(first) == len(second) and all(np.array_equal(*p, equal_nan=True) for p in pairs)
-
-
-def _require_checkable(point: Point) -> None:
-    values = point.outputs
-    if any(np.isnan(out).any() for out in values) or not any(np.isfinite(o).any() for o in values):
-        raise GradcheckError(
-            "gradcheck expected finite outputs, but got NaN or infinity. Run the function under "
-            "`with ts.detect_anomaly():` to find where it starts."
-        )
-    if not _same([out.array for out in point.subject.run()], values):
-        raise GradcheckError(
-            "gradcheck expected the same outputs from the same inputs, but two calls differed. "
-            "Draw random numbers from ts.random, which it holds fixed, and keep counters and other "
-            "changing state out of the function."
-        )
 
 
 _STATUSES = {Verdict.WRONG: "WRONG", Verdict.KINK: "kink", Verdict.UNSURE: "unresolved"}

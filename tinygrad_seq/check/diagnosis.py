@@ -111,7 +111,8 @@ def find_cuts(tape: Tape, moved: Tape, weights: Sequence[Any], missing: float) -
     with override(recording=True):
         for position, (entry, twin) in enumerate(zip(tape.entries, moved.entries)):
             for variable, before, after in zip(entry.variables, entry.arrays, twin.arrays):
-                if variable not in values and not variable.requires_grad and _moved(before, after):
+                known = variable in values or variable in tape.leaves or variable.creator
+                if not known and _moved(before, after):
                     cause = _escape(tape, moved, position, before)
                     values[variable] = cut(before, after, cause)
             severs = entry.operation is DETACH or not entry.recording

@@ -160,23 +160,27 @@ class Section:
     def _agreement_over_stairs(self, ladder: list[Estimate], analytic: float) -> Estimate | None:
         """Rounding that we cannot see, inside a user's Function, makes stairs of a slope.
 
-        Their height shows in the scatter of short steps, or as the first change after a flat. A
-        step across many of them may then find the slope.
+        Their height shows in the scatter of short steps, in a disagreement with longer ones, or as
+        the first change after a flat. A step across many of them may then find the slope.
         """
         last, longer = ladder[-1], []
-        step = last.step
+        step = last.step * 0.6180339887  # an irregular step, which cannot keep pace with the stairs
         while step < LONGEST_STEP:
             step *= RATIO
             longer.append(self._estimate(step, 0))
+        longer = [each for each in longer if math.isfinite(each.error)]
         short = [each for each in ladder + longer if each.step <= FIRST_STEP * RATIO]
-        height = max(each.scatter * each.step for each in short if math.isfinite(each.scatter))
+        heights = [each.scatter * each.step for each in short if math.isfinite(each.scatter)]
+        heights += [(abs(each.slope - last.slope) - each.error) * last.step for each in longer]
         if not last.slope:
-            height = max(height, next((abs(e.slope) * e.step for e in longer if e.slope), 0))
-        errors = [(e.error + 4 * height / e.step, e) for e in longer if math.isfinite(e.error)]
-        error, best = min(errors, key=lambda pair: pair[0], default=(0, last))
+            heights += [abs(each.slope) * each.step for each in longer if each.slope][:1]
+        errors = [(each.error + 4 * max(heights) / each.step, each) for each in longer]
         # A few tall stairs are real jumps, and must not excuse a surrogate gradient.
-        allowed = min(error, max(0.05 * abs(last.slope - analytic), 1e-3 * abs(analytic)))
-        return best if _close(analytic, best.slope, allowed) else None
+        most = 0.05 * abs(last.slope - analytic)
+        for error, each in sorted(errors, key=lambda pair: pair[0])[:2]:
+            if _close(analytic, each.slope, min(error, max(most, 1e-3 * abs(analytic)))):
+                return each
+        return None
 
 
 def _close(a: float, b: float, error: float = 0.0) -> bool:

@@ -96,7 +96,7 @@ class Subject:
             for out, grad in zip(outputs, arriving)
             if out.requires_grad
         ]
-        targets = set(self.variables.values())
+        targets = set(self.variables.values()) if recorded else None
         found = propagate(seeds, targets, create_graph=recorded, after=self.start)
         return {
             leaf: found[variable] if variable in found else np.zeros(variable.shape)

@@ -83,6 +83,7 @@ class Tape(Observer):
         with override(observers=(self,), recording=True):
             with self._watching_escapes():
                 outputs = subject.run(moved)
+            self.leaves = set(subject.variables.values())
             # So that every output is the result of an entry, even one that left the graph.
             self.outputs = [apply(ops.IDENTITY, [out]) for out in outputs]
 
