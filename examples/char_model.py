@@ -1,13 +1,13 @@
 """Invent a recurrent cell, check its gradients, teach it to write, and look inside it."""
 
 import argparse
-import sys
 from collections import Counter
 from itertools import pairwise
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
+from readers import explained, read_text
 from tqdm import trange
 
 import tinygrad_seq as ts
@@ -80,21 +80,15 @@ def bigram_loss(seen: list[int], held_out: list[int], characters: int) -> float:
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", type=Path, metavar="FILE", help="by default, Python's help")
-    parser.add_argument("--encoding", default="utf-8-sig", help="of the text; by default UTF-8")
+    parser.add_argument("--encoding", default="utf-8", help="of the text, such as cp932")
     parser.add_argument("--steps", type=int, default=3000, help="the most updates to make")
     parser.add_argument("--out", type=Path, default=Path("out"), help="the folder for the page")
     args = parser.parse_args(argv)
     if args.steps < 1:
         parser.error(f"--steps must be 1 or more, but is {args.steps}")
-    try:
-        text = args.text.read_text(args.encoding) if args.text else "".join(topics.values())
+    text = read_text(args.text, args.encoding, SHORTEST) if args.text else "".join(topics.values())
+    with explained(args.out):
         args.out.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        sys.exit(f"Cannot use {error.filename}: {error.strerror}.")
-    except (UnicodeError, LookupError):
-        sys.exit(f"{args.text} is not {args.encoding} text. Give its --encoding, such as cp932.")
-    if len(text) < SHORTEST:
-        sys.exit(f"{args.text} has {len(text)} characters, but training needs {SHORTEST} or more.")
 
     ts.seed(0)
     print(ts.gradcheck(GatedCell(3, 4), ts.random.normal((5, 2, 3))))
