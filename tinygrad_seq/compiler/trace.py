@@ -7,6 +7,7 @@ result becomes a const. So `U * mask`, and its gradient, are computed once and n
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -21,7 +22,12 @@ from tinygrad_seq.errors import CompileError
 from tinygrad_seq.ops.gradient_flow import HOLD, IDENTITY
 
 MAX_OPERATIONS = 5_000
+_index = attrgetter("index")
 _KEY_TYPE: ValueType = ((), np.dtype(np.uint64))
+
+
+class Refusal(CompileError):
+    """The step did something that needs values, or that a trace cannot record."""
 
 
 class CustomGradient(Operation):
@@ -64,7 +70,7 @@ class Trace:
         self.parent = parent
         self.recording = thread.mode.recording
         self.finished = False
-        self.refusal: CompileError | None = None
+        self.refusal: Refusal | None = None
         self.structure: list[Hashable] = []  # an entry for each value
         self.consts: list[Value] = []
         self.const_tensors: list[Tensor] = []
@@ -76,6 +82,8 @@ class Trace:
         return Value(self, len(self.structure) - 1, type, None, ())
 
     def placeholder(self, role: str, tensor: Tensor, shape: Shape) -> Tensor:
+        if type(tensor.array) is Value:
+            tensor.array.__array__()  # left over from another trace
         result = wrap(self.input(role, (shape, tensor.array.dtype), tensor.requires_grad))
         if type(tensor) is WeakTensor:
             result.__class__ = WeakTensor
@@ -114,23 +122,32 @@ class Trace:
 
     def intercept(self, operation: Operation, inputs: Sequence[Tensor], mode: Mode) -> Value | None:
         """The placeholder for an operation's result, or None if it is to run now."""
+        values = []
         for tensor in inputs:
-            if type(tensor.array) is Value and tensor.array.trace is self:
-                break
-        else:
-            return self.parent and self.parent.intercept(operation, inputs, mode)
+            array = tensor.array
+            if type(array) is Value and array.trace is self and tensor.node is None:
+                values.append(array)
+        if len(values) < len(inputs):
+            if not values and not any(map(self._owns, inputs)):
+                return self.parent.intercept(operation, inputs, mode) if self.parent else None
+            values = list(map(self.value, inputs))
         if type(operation) is UserOperation:
             return self._function(operation, inputs, mode)
-        value = self.add(operation, [self.value(tensor) for tensor in inputs], mode)
+        value = self.add(operation, values, mode)
         return self.add(HOLD, [value], mode) if self.recording and not mode.recording else value
 
+    def _owns(self, tensor: Tensor) -> bool:
+        return type(tensor.array) is Value and tensor.array.trace is self
+
     def add(self, operation: Operation, inputs: list[Value], mode: Mode) -> Value:
-        index = len(self.structure)
+        structure = self.structure
+        index = len(structure)
         if index > MAX_OPERATIONS:
             self.refuse(f"has more than {MAX_OPERATIONS} values", "do its inner loops with arrays")
         value = Value(self, index, result_type(operation, inputs), operation, inputs)
-        value.source, value.scope = mode.source or caller(2), mode.scope
-        self.structure.append((operation, *[each.index for each in inputs]))
+        # Above this frame are at least `intercept`, `apply` and the function that called that.
+        value.source, value.scope = mode.source or caller(5), mode.scope
+        structure.append((operation, *map(_index, inputs)))
         return value
 
     def _function(self, operation: UserOperation, inputs: Sequence[Tensor], mode: Mode) -> Value:
@@ -159,7 +176,7 @@ class Trace:
         """Give up on compiling. This is remembered, in case the step catches the exception."""
         if self.parent is not None:
             self.parent.refuse(action, remedy)
-        self.refusal = CompileError(
+        self.refusal = Refusal(
             f"the step {action}, at {line_of(caller())}\nTo compile it, {remedy}."
         )
         raise self.refusal
@@ -187,10 +204,11 @@ def trace_step(step: Callable[..., Any], xs: list[Tensor], state: list[Tensor]) 
     x_values, state_values = [each.array for each in x_in], [each.array for each in state_in]
     try:
         mode.trace = trace
-        ys, new_state = ([trace.output(each) for each in part] for part in step(x_in, state_in))
+        ys, new_state = step(x_in, state_in)
+        ys, new_state = list(map(trace.output, ys)), list(map(trace.output, new_state))
         if trace.refusal is not None:
             raise trace.refusal
-        structure = (tuple(trace.structure), len(ys), *[each.index for each in ys + new_state])
+        structure = (tuple(trace.structure), len(ys), *map(_index, ys + new_state))
         traced = Step(x_values + trace.keys, state_values, trace.consts, ys, new_state)
         return Traced(traced, len(trace.keys), trace.const_tensors, structure, mode.scope)
     finally:

@@ -97,7 +97,7 @@ def attempt(compiling: Callable[[], T], call: Scan, compile: bool | None) -> T |
 
 def _trial_step(call: Scan, x: list[Tensor]) -> list[Tensor]:
     """Run the step once on values and leave no mark, to see its outputs or its error."""
-    snapshot = Snapshot(call.flat.step)
+    snapshot = Snapshot(call.flat.step, tensors=True)
     try:
         with override(observers=()), private_stream(0), np.errstate(all="ignore"):
             if call.loop.mask is None or not call.loop.mask.any():

@@ -11,7 +11,7 @@ from tinygrad_seq.autograd.mode import thread
 from tinygrad_seq.autograd.place import caller, is_ours, line_of
 from tinygrad_seq.autograd.tensor import Tensor, WeakTensor
 from tinygrad_seq.compiler.plan import CACHED_STEPS, Compiled, Recent, compile_step
-from tinygrad_seq.compiler.trace import Traced, trace_step
+from tinygrad_seq.compiler.trace import Refusal, Traced, trace_step
 from tinygrad_seq.errors import CompileError
 from tinygrad_seq.native import target
 from tinygrad_seq.scan.arguments import Step
@@ -51,9 +51,8 @@ def compiled_step(
             f"the step takes values from an iterator, at {_start(snapshot)}\n{_BE_PURE}"
         )
     traced = _pure_trace(step, xs, state, snapshot)
-    for _ in state:  # a promotion may pass from one part of the state to the next
-        if all(old.dtype == new.dtype for old, new in zip(state, traced.step.new_state)):
-            break
+    # A promotion may pass from one part of the state to the next. Dtypes only widen, so this ends.
+    while [old.type for old in traced.step.state] != [new.type for new in traced.step.new_state]:
         state = [
             _promoted(old, new.dtype, snapshot) for old, new in zip(state, traced.step.new_state)
         ]
@@ -61,10 +60,9 @@ def compiled_step(
 
     key = (traced.structure, whole, *map(id, snapshot.codes))
     found = _compiled.get(key)
-    if found is None:
-        if any(old.dtype != new.dtype for old, new in zip(state, traced.step.new_state)):
-            raise _unsettled(snapshot)
+    if found is None or snapshot.is_partial:
         _require_repeatable(traced, _pure_trace(step, xs, state, snapshot), snapshot)
+    if found is None:
         recording = thread.mode.recording
         wanted = [recording and each.requires_grad for each in (*xs, *state, *traced.consts)]
         wanted[len(xs) : len(xs)] = [False] * traced.draws
@@ -84,7 +82,7 @@ def _pure_trace(step: Step, xs: list[Tensor], state: list[Tensor], snapshot: Sna
         traced = trace_step(step, xs, state)
     except BaseException as error:
         _undo(snapshot)
-        if isinstance(error, CompileError) or not isinstance(error, Exception):
+        if isinstance(error, Refusal) or not isinstance(error, Exception):
             raise
         frames = [f for f in traceback.extract_tb(error.__traceback__) if not is_ours(f.filename)]
         place = (
@@ -105,8 +103,8 @@ def _pure_trace(step: Step, xs: list[Tensor], state: list[Tensor], snapshot: Sna
 def _undo(snapshot: Snapshot) -> None:
     if not snapshot.restore():
         raise Spoiled(
-            f"the step changed {snapshot.changes()[0]} while it was traced, which cannot be undone, "
-            f"in {_start(snapshot)}\nPass compile=False. {_BE_PURE}"
+            f"the step changed {snapshot.changes()[0]} while it was traced, which cannot be "
+            f"undone, in {_start(snapshot)}\nPass compile=False. {_BE_PURE}"
         )
 
 
