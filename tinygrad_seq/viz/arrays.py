@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import base64
+import math
 from typing import Any
 
 import numpy as np
-
-from tinygrad_seq.viz.figure import norm
 
 WHOLE = 256  # elements
 CORNER = 4  # rows and columns of a larger array that are given as numbers
@@ -30,6 +29,16 @@ class Arrays:
             self._known[id(array)] = len(self.summaries), array
             self.summaries.append(summary(np.asarray(array)))
         return self._known[id(array)][0]
+
+
+def norm(*arrays: Any) -> float:
+    """The Euclidean norm of all elements, without overflow or underflow in the squares."""
+    flat = np.concatenate([np.ravel(array) for array in arrays])
+    peak = np.abs(flat).max(initial=0)
+    if peak == 0 or not np.isfinite(peak):
+        return float(peak)
+    flat /= peak
+    return float(peak) * math.sqrt(np.square(flat, out=flat).sum(dtype=np.float64))
 
 
 def summary(array: np.ndarray) -> dict[str, Any]:

@@ -6,8 +6,6 @@ shared weight needs no edges across the page. Computed values travel between til
 
 from __future__ import annotations
 
-import math
-import unicodedata
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,16 +13,13 @@ from typing import Any
 import numpy as np
 
 from tinygrad_seq.autograd.nodes import FunctionNode, Variable
+from tinygrad_seq.viz.arrays import norm
+from tinygrad_seq.viz.markup import SMALL_FONT, Point, shortened, text_width
 from tinygrad_seq.viz.names import Names
 from tinygrad_seq.viz.notation import number, shape_text, symbol
 from tinygrad_seq.viz.run import Run
 from tinygrad_seq.viz.timeline import Block, rows_of
 
-Point = tuple[float, float]
-
-FONT = 12.0
-SMALL_FONT = 10.0
-WIDEST_LABEL = 104.0
 LONGEST_COLUMN = 3  # more operations than this between loops run from left to right
 
 
@@ -34,7 +29,8 @@ class Box:
 
     subject: Variable | FunctionNode | None = None
     label: str = ""
-    detail: str = ""  # a second line: a scalar's gradient, or an array's shape
+    value: str = ""  # follows the label of a scalar
+    detail: str = ""  # a second line: a scalar's gradient, or an array's shape, or its NaN
     width: float = 1
     height: float = 1
     is_copy: bool = False  # of a value that another tile computed
@@ -64,7 +60,7 @@ class Edge:
 
     def size(self) -> float | None:
         """The norm of its gradient, if it carries one."""
-        return math.hypot(*map(norm, self.grads.values())) if self.grads else None
+        return norm(*self.grads.values()) if self.grads else None
 
 
 @dataclass(eq=False)
@@ -79,6 +75,11 @@ class Tile:
     y: float = 0
     width: float = 0
     height: float = 0
+
+    def numbered_links(self) -> list[tuple[int, int]]:
+        """Each link's ends, as positions among the boxes."""
+        numbers = {box: index for index, box in enumerate(self.boxes.values())}
+        return [(numbers[tail], numbers[head]) for tail, head, _ in self.links]
 
 
 @dataclass(eq=False)
@@ -183,61 +184,35 @@ class Figure:
         self._wires.setdefault((source, start, target, end), wire).carry(actor, variable, grad)
 
     def _variable_box(self, tile: Tile, variable: Variable) -> Box:
-        if variable in tile.boxes:
-            return tile.boxes[variable]
+        # Data is drawn beside each operation of a step that reads it, which saves long edges.
+        repeated = tile.block.loop is not None and not variable.requires_grad
+        key = (variable, len(tile.boxes)) if repeated and self._is_data(variable) else variable
+        if key in tile.boxes:
+            return tile.boxes[key]
         label = shortened(self.names.label(variable, tile.block))
-        value, detail, widest = self.run.values[variable], "", ""
+        value = detail = widest = ""
         if self.names.kinds[variable] == "constant":
             pass
-        elif value.size == 1:
-            label = f"{label} = {number(value)}"
+        elif self.run.values[variable].size == 1:
+            value = f" = {number(self.run.values[variable])}"
             if self.gradients and variable in self.run.grads:
                 detail = f"grad {number(self.run.grads[variable])}"
-                widest = "grad −0.000000"  # the page shows running sums here
+                widest = "grad −0.0000"  # the page shows running sums here
+        elif not np.isfinite(self.run.values[variable]).all():
+            detail = "NaN" if np.isnan(self.run.values[variable]).any() else "inf"
         elif tile.block.loop is None:
             detail = shortened(shape_text(variable.shape))
 
-        across = text_width(label)
+        across = text_width(label + value)
         if detail:
             below = max(text_width(text, SMALL_FONT) for text in (detail, widest))
-            width, height = max(40, 1.12 * max(across, below) + 14), 40.0
+            width, height = max(42, 1.12 * max(across, below) + 16), 42.0
         else:
-            width, height = max(24, across + (9 if len(label) < 3 else 14)), 24.0
+            width, height = max(24, across + (9 if len(label + value) < 3 else 14)), 24.0
         is_copy = self.run.home(variable) not in (None, tile.block)
-        tile.boxes[variable] = Box(variable, label, detail, width, height, is_copy)
-        return tile.boxes[variable]
+        tile.boxes[key] = Box(variable, label, value, detail, width, height, is_copy)
+        return tile.boxes[key]
 
-
-def norm(array: Any) -> float:
-    """The Euclidean norm, without overflow or underflow in the squares."""
-    peak = float(np.max(np.abs(array), initial=0))
-    if peak == 0 or not math.isfinite(peak):
-        return peak
-    scaled = np.asarray(array) / np.asarray(peak, array.dtype)
-    return peak * math.sqrt(np.sum(scaled * scaled, dtype=np.float64))
-
-
-def text_width(text: str, font: float = FONT) -> float:
-    """A little more than the width of `text` in the common sans-serif fonts."""
-    return font * sum(map(_character_width, text))
-
-
-def _character_width(character: str) -> float:
-    if unicodedata.combining(character):
-        return 0
-    if character in " .,:;!|'′()[]fijlrtI":
-        return 0.34
-    if character in "mwMW@%…∞" or unicodedata.east_asian_width(character) in "WF":
-        return 1.02
-    return 0.74 if character.isupper() else 0.6
-
-
-def shortened(text: str, widest: float = WIDEST_LABEL) -> str:
-    """`text` on one line, with its middle left out if it is too wide."""
-    text = " ".join(text.split())
-    if text_width(text) <= widest:
-        return text
-    keep = min(len(text) // 2, int(widest / 4))
-    while keep > 1 and text_width(f"{text[:keep]}…{text[-keep:]}") > widest:
-        keep -= 1
-    return f"{text[:keep]}…{text[-keep:]}"
+    def _is_data(self, variable: Variable) -> bool:
+        # An initial state keeps one box, as the state has in the other steps.
+        return not self.names.label(variable).endswith(" init")

@@ -1,28 +1,27 @@
 """What to call each value.
 
-A name given with `.named` comes first. Then come a parameter's place in its module, the Python
-variable that a result was assigned to, and the caller's variables. The rest are numbered.
+A name given with `.named` comes first. Then come a parameter's place in its module, and the Python
+variable that holds the value. The rest are numbered: v in a time step, u outside, k for constants.
 """
 
 from __future__ import annotations
 
-import dis
-import functools
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from types import CodeType
+from collections.abc import Hashable, Iterator
 from typing import Any
 
-import numpy as np
-
 from tinygrad_seq.autograd.nodes import FunctionNode, Variable
+from tinygrad_seq.autograd.place import Scope
 from tinygrad_seq.autograd.tensor import Tensor
 from tinygrad_seq.nn import Parameter
 from tinygrad_seq.ops.slicing import Slice
 from tinygrad_seq.viz.notation import number
+from tinygrad_seq.viz.python_names import Namespace, assigned_to
 from tinygrad_seq.viz.run import Run
-from tinygrad_seq.viz.timeline import Block
+from tinygrad_seq.viz.timeline import Block, moment_of, scopes_around
+
+MOST_PRIMES = 2  # h, h′ and h′′; later values of h are numbered
 
 
 class Names:
@@ -30,196 +29,191 @@ class Names:
 
     Attributes:
         kinds: "parameter", "input", "constant", "named" or "plain".
-        paths: for a module's parameter, its name in the outermost module.
+        paths: for a module's parameter, its name in the whole model.
     """
 
-    def __init__(self, run: Run, namespace: Mapping[str, Any]) -> None:
-        self.run = run
+    def __init__(self, run: Run, namespace: Namespace) -> None:
+        self.run, self._namespace = run, namespace
         self.paths: dict[Variable, str] = {}
         self.kinds: dict[Variable, str] = {}
         self._labels: dict[Variable, str] = {}
-        self._unnamed: set[Variable] = set()
-        self._members: dict[Any, dict[int, str]] = {}
-        # Notebooks keep old results under names such as `_` and `_3`.
-        public = {name: v for name, v in namespace.items() if not name.startswith("_")}
-        self._held = {v.node: name for name, v in public.items() if isinstance(v, Tensor)}
-        self._arrays = {name: v for name, v in public.items() if type(v) is np.ndarray}
+        self._numbers: dict[Hashable, dict[Hashable, int]] = {}
+        self._primes: Counter[Hashable] = Counter()
         self._has_parameters = any(isinstance(self._owner(v), Parameter) for v in run.variables)
 
-        outside, constants = _Numbering("u"), _Numbering("k")
-        for block in run.blocks:
-            if not block.folded:
-                self._name_results(block, _Numbering("v") if block.loop else outside)
-        for node in run.shown:
-            for variable in node.inputs:
-                if variable in run.variables and variable not in self._labels:
-                    self._name_source(variable, node, constants)
-        if run.root.creator is None:
-            self._name_source(run.root, None, constants)
-        self._name_initial_states()
+        blocks = [block for block in run.blocks if not block.folded]
+        # The first step may lack some operations. A whole one sets the numbers for its loop.
+        for block in sorted(blocks, key=lambda block: -len(block.nodes) if block.loop else 0):
+            self._name_results(block)
+        for block in blocks:
+            for _, variable, node in self._readings(block):
+                if variable not in self.kinds:
+                    self._name_source(variable, node)
+        if not blocks and run.root.creator is None:
+            self._name_source(run.root, None)
+        self._name_by_role(blocks)
+        for variable in run.variables:
+            if variable not in self._labels:
+                letter = "k" if variable.creator is None else "z"
+                self._labels[variable] = self._numbered(letter, None, variable)
+        self._tell_parameters_apart(blocks)
 
     def label(self, variable: Variable, seen_from: Block | None = None) -> str:
         """The name of `variable`. Seen from another block, it says which step made it."""
-        label, home = self._labels[variable], self.run.home(variable)
-        if home is None or home is seen_from or variable.creator is None or not home.steps:
+        label = self._labels[variable]
+        moment = moment_of(variable.creator.scope) if variable.creator else None
+        if moment is None or self.run.home(variable) is seen_from:
             return label
-        step = next(s.step for s in reversed(_scopes(variable.creator)) if s.loop is home.loop)
-        return label if label.endswith(f"[{step}]") else f"{label}[{step}]"
+        return label.removesuffix(f"[{moment[1]}]") + f"[{moment[1]}]"
 
     def loop_title(self, block: Block) -> str:
-        """The module that a loop runs, and where the model keeps it."""
-        candidates = []
-        for node in block.nodes:
-            scopes = _scopes(node)
-            start = next(index for index, scope in enumerate(scopes) if scope.loop is block.loop)
-            inside = [scope for scope in scopes[:start] if scope.module]
-            around = [scope for scope in scopes[start:] if scope.module]
-            # The outermost module that the step calls, or else the one that holds the loop.
-            candidates += [(0, inside[-1], node)] if inside else [(1, s, node) for s in around[:1]]
-        if not candidates:
+        """The module that the loop of `block` runs, and where the model keeps it."""
+        nodes = [n for n in self.run.shown if self.run.block_of[n].loop is block.loop]
+        # The outermost module that the step calls, or else the one that holds the loop.
+        cells = [(scope, node) for node in nodes for scope in _module_scopes(node)[1][:1]]
+        cells += [(scope, node) for node in nodes for scope in _module_scopes(node)[0][-1:]]
+        if not cells:
             return ""
-        _, cell, node = min(candidates, key=lambda candidate: candidate[0])
-        path = self._path_in(_modules(node)[0], cell.module()) if _modules(node) else None
-        path = (path or "").removesuffix("cell").rstrip(".")
-        return f"{path} · {cell.label}" if path else cell.label
+        scope, node = cells[0]
+        path = self._model_path(node, scope.module and scope.module()) or ""
+        path = path.removesuffix("cell").rstrip(".")
+        return f"{path} · {scope.label}" if path else str(scope.label)
 
-    def _name_results(self, block: Block, numbering: _Numbering) -> None:
+    def _numbered(self, letter: str, among: Hashable, key: Hashable) -> str:
+        numbers = self._numbers.setdefault((letter, among), {})
+        return f"{letter}{numbers.setdefault(key, len(numbers) + 1)}"
+
+    def _readings(self, block: Block) -> Iterator[tuple[Hashable, Variable, FunctionNode]]:
+        """What `block` reads, each with a role that is the same in every step."""
+        for site, node in _sites(block):
+            for index, variable in enumerate(node.inputs):
+                if variable in self.run.variables:
+                    yield (block.loop, site, index, variable.shape), variable, node
+
+    def _name_results(self, block: Block) -> None:
         given = {self.run.output[node].name for node in block.nodes}
-        for node, following in itertools.zip_longest(block.nodes, block.nodes[1:]):
+        for (site, node), following in itertools.zip_longest(_sites(block), block.nodes[1:]):
             variable = self.run.output[node]
             name = variable.name
-            if name is None:
-                ends_call = following is None or following.source != node.source
-                guess = _assigned_to(*node.source) if ends_call else None
-                if block.loop is None:
-                    guess = self._held.get(self.run.originals.get(variable), guess)
-                # `f = sigmoid(f).named("f")` has one f worth pointing at.
-                name = numbering.distinct(guess) if guess and guess not in given else None
-            is_input = block.loop is not None and _is_step_input(node, block)
-            self.kinds[variable] = "input" if is_input else "named" if name else "plain"
-            self._labels[variable] = name or numbering.next()
+            ends_call = following is None or following.source != node.source
+            guess = assigned_to(node) if ends_call else None
+            if block.loop is None:
+                guess = self._namespace.tensor(self.run.originals.get(variable)) or guess
+            # `f = sigmoid(f).named("f")` has one f worth pointing at.
+            if name is None and guess is not None and guess not in given:
+                key = block.loop and block, guess
+                name = guess + "′" * self._primes[key] if self._primes[key] <= MOST_PRIMES else None
+                self._primes[key] += 1
+            kind = "named" if name else "plain"
+            self.kinds[variable] = "input" if _takes_step_input(node, block) else kind
+            letter, place = ("v", site) if block.loop else ("u", node)
+            self._labels[variable] = name or self._numbered(letter, block.loop, place)
 
-    def _name_source(self, variable: Variable, reader: FunctionNode | None, k: _Numbering) -> None:
-        """Name a leaf, or a value from a folded step."""
+    def _name_source(self, variable: Variable, reader: FunctionNode | None) -> None:
+        """Name a leaf, or a value from a folded step, if anything says what it is."""
+        name, owner, value = variable.name, self._owner(variable), self.run.values[variable]
         if variable.creator is not None:
-            twins = (n for n in self.run.shown if _same_site(n, variable.creator))
-            twin = next((self.run.output[node] for node in twins), None)
-            self._labels[variable] = variable.name or (self._labels[twin] if twin else "v")
-            self.kinds[variable] = self.kinds[twin] if twin else "plain"
-            return
-        owner, value = self._owner(variable), self.run.values[variable]
-        block = None if reader is None else self.run.block_of[reader]
-        name = variable.name
-        if owner is not None and reader is not None:
-            paths = [self._path_in(module, owner) for module in _modules(reader)]
-            if any(paths):
-                self.paths[variable] = next(filter(None, paths))
-                # A step's frame already says which layer it is in.
-                local = paths[len(_modules(reader)) - _modules_in_step(reader) :]
-                name = name or next(filter(None, local), self.paths[variable])
-        original = self.run.originals.get(variable)
-        name = name or self._held.get(original if owner is None else owner.node)
-        if name is None and not variable.requires_grad and value.size > 1:
-            name = self._array_name(value, block.steps if block else [])
+            site = variable.creator.source, variable.creator.name
+            twins = [self.run.output[n] for n in self.run.shown if (n.source, n.name) == site]
+            name = name or (self._labels[twins[-1]] if twins else None)
+            kind = self.kinds[twins[-1]] if twins else "named" if name else "plain"
+        else:
+            trained = isinstance(owner, Parameter) or not self._has_parameters
+            kind = "parameter" if variable.requires_grad and trained else "input"
+            original = self.run.originals.get(variable)
+            name = name or self._namespace.tensor(original if owner is None else owner.node)
+        if isinstance(owner, Parameter) and reader is not None:
+            name = self._parameter_name(variable, owner, reader) or name
+        if name is None and not variable.requires_grad:
+            moment = reader and moment_of(reader.scope)
+            name = self._namespace.array(value, moment[1] if moment else None)
+            if name is None and value.size == 1:
+                kind, name = "constant", number(value)
+            elif name is None and value.dtype.kind == "b":
+                name = "mask"
+        self.kinds[variable] = kind
+        if name is not None:
+            self._labels[variable] = name
 
-        trained = isinstance(owner, Parameter) or not self._has_parameters
-        self.kinds[variable] = "parameter" if variable.requires_grad and trained else "input"
-        if name is None and value.size == 1 and not variable.requires_grad:
-            self.kinds[variable], name = "constant", number(value)
-        self._labels[variable] = name or k.next()
-        if name is None:
-            self._unnamed.add(variable)
+    def _parameter_name(
+        self, variable: Variable, owner: Tensor, reader: FunctionNode
+    ) -> str | None:
+        """Its path from the step's cell, whose frame says the rest, or else from the model."""
+        around, inside = _module_scopes(reader)
+        paths = [self._namespace.path_in(module, owner) for module in _alive(inside or around)]
+        local = next(filter(None, paths), None)
+        if path := self._model_path(reader, owner):
+            self.paths[variable] = path
+        # A module names a nameless parameter after its attribute. Any other name is the user's.
+        return local if local and f".{local}".endswith(f".{variable.name or local}") else None
 
-    def _name_initial_states(self) -> None:
-        """Name a nameless leaf after the state that takes its place in later steps."""
-        states = {}
-        for node in self.run.shown:
-            block = self.run.block_of[node]
-            for index, variable in enumerate(node.inputs):
-                home = self.run.home(variable)
-                if home and home is not block and home.loop is block.loop and block.loop:
-                    states[block.loop, node.source, node.name, index] = variable
-        for node in self.run.shown:
-            for index, variable in enumerate(node.inputs):
-                state = states.get((self.run.block_of[node].loop, node.source, node.name, index))
-                if variable in self._unnamed and state in self._labels:
-                    self._labels[variable] = f"{self._labels[state]} init"
+    def _model_path(self, node: FunctionNode, member: Any) -> str | None:
+        """The way to a parameter or module from the outermost module that `node` ran in."""
+        around, inside = _module_scopes(node)
+        for module in _alive(around + inside):
+            if (path := self._namespace.path_in(module, member)) is not None:
+                return ".".join(filter(None, [self._namespace.path(module), path]))
+        return self._namespace.path(member)
+
+    def _name_by_role(self, blocks: list[Block]) -> None:
+        """Name a nameless leaf after what takes its place in the other steps."""
+        holders: dict[Hashable, tuple[Variable, Block]] = {}
+        for block in blocks:
+            for role, variable, _ in self._readings(block):
+                if block.loop and variable in self._labels and self.kinds[variable] != "constant":
+                    holders.setdefault(role, (variable, block))
+        first = {block.loop: block for block in reversed(self.run.blocks)}
+        for block in blocks:
+            for role, variable, _ in self._readings(block):
+                if variable in self._labels or role not in holders or variable.creator:
+                    continue
+                holder, where = holders[role]
+                label, home = self._labels[holder], self.run.home(holder)
+                if label.endswith(index := f"[{where.steps[0]}]") and holder.creator is None:
+                    # As when padding was replaced: it stands for this step's input.
+                    self._labels[variable] = f"{label.removesuffix(index)}′[{block.steps[0]}]"
+                elif home is where:
+                    self._labels[variable] = label
+                elif home is not None and home.loop is block.loop and block is first[block.loop]:
+                    self._labels[variable] = f"{label} init"
+
+    def _tell_parameters_apart(self, blocks: list[Block]) -> None:
+        """Give their whole paths to parameters that would have one label side by side."""
+        sharing: dict[Hashable, set[Variable]] = {}
+        for block in blocks:
+            for _, variable, _ in self._readings(block):
+                if variable in self.paths:
+                    sharing.setdefault((block.loop, self._labels[variable]), set()).add(variable)
+        for variables in sharing.values():
+            if len(variables) > 1:
+                self._labels |= {variable: self.paths[variable] for variable in variables}
 
     def _owner(self, variable: Variable) -> Tensor | None:
         original = self.run.originals.get(variable)
         return original.owner() if original is not None and original.owner is not None else None
 
-    def _path_in(self, module: Any, member: Any) -> str | None:
-        if id(module) not in self._members:
-            members = module.named_parameters() + module.named_modules()
-            self._members[id(module)] = {id(each): path for path, each in members}
-        return self._members[id(module)].get(id(member))
 
-    def _array_name(self, value: Any, steps: list[int]) -> str | None:
-        """The caller's NumPy array, or its row for this step, that `value` is a copy of."""
-        for name, array in self._arrays.items():
-            if steps and array.shape[1:] == value.shape and steps[0] < len(array):
-                name, array = f"{name}[{steps[0]}]", array[steps[0]]
-            comparable = array.shape == value.shape and array.dtype.kind in "biuf"
-            # Equal zeros or ones would prove nothing.
-            if comparable and (value != value.flat[0]).any():
-                if np.array_equal(array.astype(value.dtype), value, equal_nan=True):
-                    return name
-        return None
+def _sites(block: Block) -> Iterator[tuple[Hashable, FunctionNode]]:
+    """Each node with its place in the code, and how often the block has been there before."""
+    seen: Counter[Hashable] = Counter()
+    for node in block.nodes:
+        seen[node.source, node.name] += 1
+        yield (node.source, node.name, seen[node.source, node.name]), node
 
 
-class _Numbering:
-    def __init__(self, letter: str) -> None:
-        self._labels: Iterator[str] = (f"{letter}{n}" for n in itertools.count(1))
-        self._taken: Counter[str] = Counter()
-
-    def next(self) -> str:
-        return next(self._labels)
-
-    def distinct(self, name: str) -> str | None:
-        """`name`, with a prime for each earlier use; None once primes stop being readable."""
-        self._taken[name] += 1
-        return name + "′" * (self._taken[name] - 1) if self._taken[name] <= 3 else None
+def _module_scopes(node: FunctionNode) -> tuple[list[Scope], list[Scope]]:
+    """The module calls around the loop of `node`, and those within its step, from the outermost."""
+    scopes = scopes_around(node)
+    cut = next((index for index, scope in enumerate(scopes) if scope.loop), len(scopes))
+    return [s for s in scopes[:cut] if s.module], [s for s in scopes[cut:] if s.module]
 
 
-@functools.lru_cache(maxsize=1024)
-def _assigned_to(code: CodeType, offset: int) -> str | None:
-    """The variable that the instruction at `offset` stores its result in, if it does."""
-    instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
-    for current, following in itertools.pairwise(instructions):
-        # Python 3.11 makes some calls from the instruction before CALL.
-        if following.offset > offset and current.opname != "PRECALL":
-            if not following.opname.startswith(_STORES):
-                return None
-            name = following.argval
-            name = name[0] if isinstance(name, tuple) else name
-            return None if name.startswith("_") else name
-    return None
-
-
-_STORES = ("STORE_FAST", "STORE_NAME", "STORE_GLOBAL", "STORE_DEREF")
-
-
-def _scopes(node: FunctionNode) -> list[Any]:
-    """The scopes around `node`, from the innermost."""
-    return list(node.scope.outward()) if node.scope else []
-
-
-def _modules(node: FunctionNode) -> list[Any]:
-    """The modules around `node` that are still alive, from the outermost."""
-    modules = (scope.module() for scope in reversed(_scopes(node)) if scope.module)
+def _alive(scopes: list[Scope]) -> list[Any]:
+    modules = (scope.module() for scope in scopes if scope.module)
     return [module for module in modules if module is not None]
 
 
-def _modules_in_step(node: FunctionNode) -> int:
-    scopes = _scopes(node)
-    loops = [index for index, scope in enumerate(scopes) if scope.loop]
-    return sum(1 for s in scopes[: max(loops, default=0)] if s.module and s.module() is not None)
-
-
-def _is_step_input(node: FunctionNode, block: Block) -> bool:
-    return isinstance(node.operation, Slice) and node.operation.window[:1] == (block.steps[0],)
-
-
-def _same_site(a: FunctionNode, b: FunctionNode) -> bool:
-    return (a.source, a.name) == (b.source, b.name)
+def _takes_step_input(node: FunctionNode, block: Block) -> bool:
+    window = node.operation.window if isinstance(node.operation, Slice) else ()
+    from_outside = node.inputs[0].creator not in block.nodes
+    return bool(block.steps) and window[:1] == (block.steps[0],) and from_outside

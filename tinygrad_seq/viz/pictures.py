@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import base64
+import gc
 import json
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -19,11 +21,13 @@ from tinygrad_seq.autograd.tensor import Tensor
 from tinygrad_seq.tree import describe
 from tinygrad_seq.viz.figure import Figure
 from tinygrad_seq.viz.layout import lay_out_tiles
+from tinygrad_seq.viz.markup import escaped
 from tinygrad_seq.viz.names import Names
+from tinygrad_seq.viz.python_names import Namespace
 from tinygrad_seq.viz.routing import arrange
 from tinygrad_seq.viz.run import watch
 from tinygrad_seq.viz.story import Story
-from tinygrad_seq.viz.svg import Drawing, escaped
+from tinygrad_seq.viz.svg import Drawing
 
 SCRIPTS = ("values.js", "panel.js", "camera.js", "walk.js")
 
@@ -121,7 +125,7 @@ def draw(y: Tensor | Callable[[], Tensor], steps: Any = None, *, gradients: bool
             is not a scalar, they are the gradients of its sum.
     """
     y = _result("draw", y)
-    with np.errstate(all="ignore"):
+    with _undisturbed():
         return Picture(_drawing(y, steps, gradients))
 
 
@@ -132,8 +136,22 @@ def step_through(y: Tensor | Callable[[], Tensor], steps: Any = None) -> Walkthr
     offline. The arguments are those of `draw`.
     """
     y = _result("step_through", y)
-    with np.errstate(all="ignore"):
+    with _undisturbed():
         return Walkthrough(_drawing(y, steps, True))
+
+
+@contextmanager
+def _undisturbed() -> Iterator[None]:
+    """NaN is something to show, not to warn of. And a graph has no cycles for the collector to
+    find, but looking for them would take a third of the time."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        with np.errstate(all="ignore"):
+            yield
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def _result(caller: str, y: Any) -> Tensor:
@@ -159,7 +177,7 @@ def _result(caller: str, y: Any) -> Tensor:
 def _drawing(y: Tensor, steps: Any, gradients: bool) -> Drawing:
     user = sys._getframe(2)
     run = watch(y, steps)
-    figure = Figure(run, Names(run, {**user.f_globals, **user.f_locals}), gradients)
-    lay_out_tiles(figure.tiles.values())
+    figure = Figure(run, Names(run, Namespace({**user.f_globals, **user.f_locals})), gradients)
+    lay_out_tiles(figure)
     arrange(figure)
     return Drawing(figure)

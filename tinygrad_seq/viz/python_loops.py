@@ -12,9 +12,9 @@ from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 from tinygrad_seq.autograd.nodes import FunctionNode, Variable
-from tinygrad_seq.autograd.operation import Compound
 from tinygrad_seq.autograd.place import Loop, Scope
-from tinygrad_seq.viz.timeline import moment_of
+from tinygrad_seq.scan.compiled import CompiledScan
+from tinygrad_seq.viz.timeline import moment_of, scopes_around
 
 LONGEST_CALL = 32  # more operations in a row from one spot are a loop, not a softmax or a loss
 WORTH_FOLDING = 16  # this many rounds get steps even if they don't look like a recurrence
@@ -29,7 +29,7 @@ class Call(NamedTuple):
 
 def scopes_in_python_loops(nodes: list[FunctionNode]) -> dict[FunctionNode, Scope]:
     """For each node that ran in a Python loop, its scope as if that loop had been a scan."""
-    scopes = {}
+    scopes: dict[FunctionNode, Scope] = {}
     lengths = set()
     for scanned, stretch in itertools.groupby(nodes, _is_scanned):
         for calls in () if scanned else _repeating(list(_calls(list(stretch)))):
@@ -37,14 +37,27 @@ def scopes_in_python_loops(nodes: list[FunctionNode]) -> dict[FunctionNode, Scop
             # A loop as long as an earlier one, such as an output layer's, goes over the same steps.
             if len(rounds) in lengths or len(rounds) >= WORTH_FOLDING or _is_recurrence(rounds):
                 lengths.add(len(rounds))
-                loop = Loop(len(rounds), False, None)
-                for step, members in enumerate(rounds):
-                    scopes |= {node: Scope(node.scope, loop=loop, step=step) for node in members}
+                scopes |= _as_scan(rounds)
+    return scopes
+
+
+def _as_scan(rounds: list[list[FunctionNode]]) -> dict[FunctionNode, Scope]:
+    """Put a step between the module calls that hold the loop and those that its body makes."""
+    first, last = scopes_around(rounds[0][0]), scopes_around(rounds[-1][0])
+    around = [scope for scope in first if scope in last]
+    loop = Loop(len(rounds), False, None)
+    scopes = {}
+    for step, nodes in enumerate(rounds):
+        for node in nodes:
+            scope = Scope(around[-1] if around else None, loop=loop, step=step)
+            for call in scopes_around(node):
+                scope = scope if call in around else call.inside(scope)
+            scopes[node] = scope
     return scopes
 
 
 def _is_scanned(node: FunctionNode) -> bool:
-    return isinstance(node.operation, Compound) or moment_of(node.scope) is not None
+    return isinstance(node.operation, CompiledScan) or moment_of(node.scope) is not None
 
 
 def _calls(nodes: list[FunctionNode]) -> Iterator[Call]:

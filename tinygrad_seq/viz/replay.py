@@ -9,14 +9,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from tinygrad_seq.autograd.function import UserOperation
 from tinygrad_seq.autograd.graph import Graph
 from tinygrad_seq.autograd.mode import Observer, override, thread
 from tinygrad_seq.autograd.nodes import FunctionNode, Variable
 from tinygrad_seq.autograd.operation import Compound, Operation, apply
-from tinygrad_seq.autograd.function import UserOperation
 from tinygrad_seq.autograd.tensor import Tensor, wrap
 from tinygrad_seq.viz.python_loops import scopes_in_python_loops
 from tinygrad_seq.viz.timeline import Selection, moment_of
+from tinygrad_seq.viz.traced_functions import restore_arguments
 
 MOST_OPERATIONS = 2000  # in a picture
 MOST_IN_A_BLOCK = 500  # in one time step, or in one stretch outside loops
@@ -102,6 +103,9 @@ class Replay(Observer):
     def on_forward(self, operation: Operation, inputs: Sequence[Tensor], out: Tensor) -> None:
         if not out.requires_grad or not self.selection.shows(moment_of(thread.mode.scope)):
             return
+        node = out.variable().creator
+        assert node is not None
+        restore_arguments(node, inputs)
         self._shown += 1
         if self._shown > MOST_OPERATIONS:
             raise too_big("more")

@@ -10,13 +10,13 @@ import itertools
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from tinygrad_seq.viz.figure import Box, Edge, Figure, Point, Tile, Wire
+from tinygrad_seq.viz.figure import Box, Edge, Figure, Tile, Wire
+from tinygrad_seq.viz.markup import ARROW, Point, toward
 
 LANE = 9.0  # between parallel wires
 CLEARANCE = 14.0  # between a tile and the nearest lane
 MARGIN = 16.0
 TITLE = 24.0  # at the left of a loop, for its title
-ARROW = 6.0
 
 
 def arrange(figure: Figure) -> None:
@@ -116,7 +116,7 @@ def _route_state(wires: list[Wire], gutter: float) -> None:
 def _to_border(
     tile: Tile, box: Box | None, side: int, vertical: int, taken: set[float]
 ) -> list[Point]:
-    """A way from `box` to the left or right border: level if that is free, or else between ranks."""
+    """A way from `box` to the left or right border: level if it is free, or else between ranks."""
     if box is None:
         return []
     border = tile.x + (tile.width if side > 0 else 0)
@@ -136,9 +136,7 @@ def _to_border(
 def _finish(wire: Wire, points: list[Point], arrow: bool) -> None:
     points = [point for point, _ in itertools.groupby(points)]
     if arrow:
-        (x0, y0), (x1, y1) = points[-2:]
-        back = ARROW / max(abs(x1 - x0), abs(y1 - y0), ARROW)
-        wire.tip, points[-1] = (x1, y1), (x1 - back * (x1 - x0), y1 - back * (y1 - y0))
+        wire.tip, points[-1] = points[-1], toward(points[-1], points[-2], ARROW)
     wire.points = points
 
 

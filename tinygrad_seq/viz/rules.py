@@ -22,16 +22,20 @@ from tinygrad_seq.autograd.tensor import Tensor, wrap
 from tinygrad_seq.ops.gathering import GatherGradient
 from tinygrad_seq.ops.slicing import SliceGradient
 from tinygrad_seq.viz.notation import COMPARISON, Term, literal, window_text, written
+from tinygrad_seq.viz.traced_functions import TracedFunction
 
 LONGEST = 240  # characters; a longer formula says less than the rule's source does
 
 
 def rule_of(operation: Operation) -> Callable[..., Any]:
+    """The method that holds the rule: ours, or the user's."""
     return (operation.function if isinstance(operation, UserOperation) else operation).backward
 
 
 def source_of(operation: Operation) -> str:
     """The rule's source code, or nothing if Python has not kept it."""
+    if isinstance(operation, TracedFunction):
+        return _source(operation.rule_code())
     return _source(getattr(rule_of(operation), "__func__", None))
 
 
@@ -82,8 +86,8 @@ class Transcript(Observer):
             elif operation.name in ("astype", "reshape") and _changes_nothing(inputs[0], out):
                 terms[id(out)] = operands[0]
             else:
-                term = written(operation, operands, inputs[0].shape)
-                terms[id(out)] = term if len(term.text) <= LONGEST else None
+                whole = written(operation, operands, inputs[0].shape)
+                terms[id(out)] = whole if len(whole.text) <= LONGEST else None
 
         texts: list[str | None] = [None] * (len(arguments) - 2)
         for index, (result, of) in enumerate(zip(self._results, self._arguments[2:])):

@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
 from tinygrad_seq.autograd.backward import SparseGradient, propagate
-from tinygrad_seq.autograd.graph import Graph
 from tinygrad_seq.autograd.mode import Observer, override, thread
-from tinygrad_seq.autograd.nodes import FunctionNode, Variable
+from tinygrad_seq.autograd.nodes import FunctionNode, Variable, functions_behind
 from tinygrad_seq.autograd.operation import Operation
 from tinygrad_seq.autograd.tensor import Tensor
+from tinygrad_seq.viz.arrays import norm
 from tinygrad_seq.viz.replay import MOST_IN_A_BLOCK, Replay, too_big
 from tinygrad_seq.viz.timeline import Block, Selection, blocks_of, moment_of
+
+SAMPLES = 24  # of a fold's steps, for its chart
 
 
 class Tally:
@@ -53,6 +57,7 @@ class Run(Observer):
         output: the variable that each function node made.
         sent: for each shown node, what its rule sent to each input, or None.
         sent_by_fold: for each folded block, the sum of what it sent to each shown variable.
+        profiles: for each folded block, the norm of the state's gradient at some of its steps.
         grads: the whole gradient of each shown variable that got one.
     """
 
@@ -60,9 +65,8 @@ class Run(Observer):
         replay = Replay(y, selection)
         selection.require_in_range()
         self.root, self.values, self.originals = replay.root, replay.values, replay.originals
-        graph = Graph([self.root])
-        self.output = {node: variables[0] for node, variables in graph.outputs.items()}
-        self.blocks = blocks_of(graph.functions, selection)
+        self.output = {node: outputs[0] for node, outputs in functions_behind([self.root]).items()}
+        self.blocks = blocks_of(sorted(self.output, key=attrgetter("order")), selection)
         self.block_of = {node: block for block in self.blocks for node in block.nodes}
         self.shown = [node for block in self.blocks if not block.folded for node in block.nodes]
         self._require_readable()
@@ -76,6 +80,8 @@ class Run(Observer):
         self.sent: dict[FunctionNode, list[Any]] = {}
         self.sent_by_fold: dict[Block, dict[Variable, Tally]] = {each: {} for each in self.blocks}
         self.grads: dict[Variable, Any] = {}
+        self.profiles: dict[Block, dict[int, float]] = {each: {} for each in self.blocks}
+        self._sampled = dict(state for block in self.blocks for state in self._states(block))
         with override(observers=(self,)):
             self.leaf_grads = propagate([(self.root, seed_for(self.root))], release=True)
         self.grads |= self.leaf_grads
@@ -86,6 +92,13 @@ class Run(Observer):
                 leaves = {v for node in block.nodes for v in node.inputs if v.creator is None}
                 if max(len(block.nodes), len(leaves)) > MOST_IN_A_BLOCK:
                     raise too_big(f"{len(block.nodes):,} operations on {len(leaves):,} leaves")
+
+    def _states(self, block: Block) -> Iterator[tuple[FunctionNode, int]]:
+        """At evenly spread steps of a fold, the nodes whose results the next step reads."""
+        pairs = list(itertools.pairwise(block.rounds))
+        for step, following in pairs[:: max(1, math.ceil(len(pairs) / SAMPLES))]:
+            read = {v.creator for node in block.rounds[following] for v in node.inputs}
+            yield from ((node, step) for node in block.rounds[step] if node in read)
 
     def on_backward(
         self,
@@ -103,6 +116,9 @@ class Run(Observer):
                 for variable, grad in zip(node.inputs, leaving)
             ]
             return
+        if node in self._sampled and arriving[0] is not None:
+            step, profile = self._sampled[node], self.profiles[block]
+            profile[step] = math.hypot(profile.get(step, 0), norm(arriving[0]))
         tallies = self.sent_by_fold[block]
         for variable, grad in zip(node.inputs, leaving):
             if grad is not None and variable in self.variables:
@@ -132,7 +148,7 @@ def seed_for(root: Variable) -> Any:
 
 
 class _Trouble(Observer):
-    """Finds the time step of the first operation, forward or backward, that gives NaN or infinity."""
+    """Finds the step of the first operation, forward or backward, that gives NaN or infinity."""
 
     def __init__(self) -> None:
         self.steps: list[int | None] = []

@@ -52,8 +52,7 @@ class Story:
         }
 
     def _block(self, block: Block) -> dict[str, str]:
-        shown = (each for each in self.run.blocks if each.loop is block.loop and not each.folded)
-        layer = self.names.loop_title(next(shown, block)) if block.loop else ""
+        layer = self.names.loop_title(block) if block.loop else ""
         return {"title": block.title, "layer": layer}
 
     def _variable(self, variable: Variable) -> dict[str, Any]:

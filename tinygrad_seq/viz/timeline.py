@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from tinygrad_seq.autograd.nodes import FunctionNode
@@ -25,6 +25,11 @@ def moment_of(scope: Scope | None) -> Moment | None:
             moment = scope.loop, scope.step
         scope = scope.parent
     return moment
+
+
+def scopes_around(node: FunctionNode) -> list[Scope]:
+    """The module calls and loop steps that `node` ran in, from the outermost."""
+    return list(node.scope.outward())[::-1] if node.scope else []
 
 
 class Selection:
@@ -97,12 +102,14 @@ class Block:
 
     Attributes:
         steps: the time steps that it covers, in rising order; none outside a loop.
+        rounds: the nodes of each of those steps.
     """
 
     nodes: list[FunctionNode]
     loop: Loop | None
     steps: list[int]
     folded: bool
+    rounds: dict[int, list[FunctionNode]] = field(default_factory=dict)
 
     @property
     def title(self) -> str:
@@ -117,11 +124,12 @@ def blocks_of(nodes: list[FunctionNode], selection: Selection) -> list[Block]:
     for moment, group in itertools.groupby(nodes, lambda node: moment_of(node.scope)):
         loop, steps = (None, []) if moment is None else (moment[0], [moment[1]])
         folded = not selection.shows(moment)
-        if folded and blocks and blocks[-1].folded and blocks[-1].loop is loop:
-            blocks[-1].nodes += group
-            blocks[-1].steps += steps
-        else:
-            blocks.append(Block(list(group), loop, steps, folded))
+        if not (folded and blocks and blocks[-1].folded and blocks[-1].loop is loop):
+            blocks.append(Block([], loop, [], folded))
+        members = list(group)
+        blocks[-1].nodes += members
+        blocks[-1].steps += steps
+        blocks[-1].rounds |= dict.fromkeys(steps, members)
     for block in blocks:
         block.steps.sort()
     return blocks

@@ -1,7 +1,5 @@
 // Pan and zoom: which part of the scene the stage shows.
 
-const READABLE = 1.15; // the scale at which to follow a graph that is too big to read whole
-
 class Camera {
   constructor(stage, scene, onClick) {
     this.stage = stage;
@@ -15,13 +13,18 @@ class Camera {
     new ResizeObserver(() => (this.fitted ? this.fit(false) : this.move(this.goal))).observe(stage);
   }
 
+  // The scale at which the picture's 12-pixel labels are nearly as large as the panel's text.
+  readable() {
+    return parseFloat(getComputedStyle(this.stage).fontSize) / 13;
+  }
+
   scaleFor(box) {
     return Math.min(this.stage.clientWidth / box.width, this.stage.clientHeight / box.height);
   }
 
   fit(glide = true) {
     const { width, height } = this.whole;
-    this.move({ x: width / 2, y: height / 2, scale: Math.min(this.scaleFor(this.whole), 1.8) }, glide);
+    this.move({ x: width / 2, y: height / 2, scale: Math.min(this.scaleFor(this.whole), 1.6 * this.readable()) }, glide);
     this.fitted = true;
   }
 
@@ -42,8 +45,8 @@ class Camera {
 
   // Bring `active` into view, with `around` if that fits. Move no more than it takes.
   follow(active, around) {
-    if (this.chosenScale === null && this.scaleFor(this.whole) >= 0.8) return this.fit();
-    const scale = this.chosenScale ?? READABLE;
+    if (this.chosenScale === null && this.scaleFor(this.whole) >= 0.7 * this.readable()) return this.fit();
+    const scale = this.chosenScale ?? this.readable();
     const [width, height] = [this.stage.clientWidth / scale, this.stage.clientHeight / scale];
     let box = this.bounds([active, ...around]);
     if (box.width > 0.9 * width || box.height > 0.9 * height) box = this.bounds([active]);

@@ -1,5 +1,7 @@
 // The words and numbers beside the graph.
 
+const button = (words, onclick) => Object.assign(make("button", "", words), { type: "button", onclick });
+
 class Panel {
   constructor(element, story) {
     this.element = element;
@@ -51,7 +53,7 @@ class Panel {
     return make("div", "tgs-equation", `${actor.label} = ${actor.formula}`);
   }
 
-  start() {
+  start(visit) {
     const total = this.story.actors.reduce((sum, actor) => sum + (actor.operations ?? 1), 0);
     const count = `${total.toLocaleString("en")} operation${total === 1 ? "" : "s"}`;
     this.show(
@@ -60,9 +62,25 @@ class Panel {
       make("p", "", `Forward computes it in ${count}. Backward then visits them in reverse, `,
         "and applies the chain rule at each."),
       this.onesNote(),
+      this.troubleNote(visit),
       make("p", "", "Step with Next, or with the ← and → keys. Click a node to look inside it."),
       make("p", "tgs-note", "Drag to move the picture. To zoom, hold Ctrl and scroll, or pinch."),
     );
+  }
+
+  // Where the first NaN or infinity is made, with a button that goes there.
+  troubleNote(visit) {
+    const { actors, arrays, blocks, variables } = this.story;
+    const bad = (index) => /nan|inf/.test(arrays[index].numbers ?? arrays[index].statistics);
+    const forward = actors.findIndex((actor) => !actor.steps && bad(variables[actor.out].value));
+    const backward = actors.findLastIndex((actor) => actor.flows.some((flow) => bad(flow.sent)));
+    const index = forward < 0 ? backward : forward;
+    if (index < 0) return null;
+    const { name = "the folded steps", block } = actors[index];
+    const where = [name, blocks[block].title.replaceAll(" ", "\u00a0")].filter(Boolean).join(" at ");
+    return make("p", "tgs-trouble", make("span", "tgs-nan", "NaN or ∞"),
+      ` first shows going ${forward < 0 ? "backward" : "forward"}, in ${where}. `,
+      button("Go there", () => visit(index, forward < 0)));
   }
 
   onesNote() {
@@ -149,7 +167,7 @@ class Panel {
   runningSum(flow, uses) {
     const [count, total] = [flow.count, uses].map((n) => n.toLocaleString("en"));
     const done = flow.count === uses;
-    const note = done ? `Sum of all ${total} uses` : `Running sum, ${count} of ${total} uses`;
+    const note = done ? (uses === 2 ? "Sum of both uses" : `Sum of all ${total} uses`) : `Running sum, ${count} of ${total} uses`;
     if (flow.before === null) return make("div", "tgs-sum tgs-note", `${note}: it starts here.`);
     const [before, sent] = [flow.before, flow.sent].map((index) => this.story.arrays[index]);
     let terms = "sum so far + this";
@@ -164,17 +182,17 @@ class Panel {
   end() {
     const leaves = this.story.variables.filter((each) => each.maker === null && each.grad !== null);
     const line = (leaf) => this.value(this.derivative(leaf.path ?? leaf.name), leaf.grad, "gradient");
+    const title = make("div", "tgs-title", "What backward adds to .grad");
     this.show(
       this.heading("done"),
       make("div", "tgs-equation", "Every gradient is complete"),
       this.onesNote(),
-      this.section("What backward adds to .grad", leaves.map(line)),
+      make("div", "tgs-section tgs-whole", title, make("div", "tgs-list", leaves.map(line))),
     );
   }
 
   inspect(title, close, ...children) {
-    const button = Object.assign(make("button", "", "Close"), { type: "button", onclick: close });
-    const heading = make("div", "tgs-heading", make("span", "tgs-phase", title), button);
+    const heading = make("div", "tgs-heading", make("span", "tgs-phase", title), button("Close", close));
     this.show(heading, ...children);
   }
 
@@ -186,7 +204,7 @@ class Panel {
     const maker = actors[variable.maker];
     const source = maker?.formula ? maker : reader;
     const { shape } = arrays[variable.value];
-    const facts = [variable.path, shape.length ? `shape ${shapeText(shape)}` : "scalar", variable.dtype];
+    const facts = [variable.path, shapeWords(shape), variable.dtype];
     const none = variable.needsGrad ? "No gradient reaches it." : "It needs no gradient.";
     const gradient = variable.grad === null
       ? make("p", "", none)
@@ -203,10 +221,11 @@ class Panel {
   }
 
   // A clicked function or fold, with buttons that take the walk there.
-  actor(actor, close, visit) {
-    const button = (words, backward) =>
-      Object.assign(make("button", "", words), { type: "button", onclick: () => visit(backward) });
-    const buttons = make("p", "tgs-group", button("Go to its forward", false), button("Go to its backward", true));
+  actor(index, close, visit) {
+    const actor = this.story.actors[index];
+    const buttons = make("p", "tgs-group",
+      button("Go to its forward", () => visit(index, false)),
+      button("Go to its backward", () => visit(index, true)));
     if (actor.steps) return this.inspect("fold", close, this.foldNote(actor), buttons);
     const { value, grad, dtype } = this.story.variables[actor.out];
     const { shape } = this.story.arrays[value];
@@ -214,7 +233,7 @@ class Panel {
       "function",
       close,
       this.equation(actor),
-      make("div", "tgs-note", `${actor.name} · shape ${shapeText(shape)} · ${dtype}`),
+      make("div", "tgs-note", `${actor.name} · ${shapeWords(shape)} · ${dtype}`),
       buttons,
       this.section("Result", this.value(actor.label, value, "value")),
       grad === null ? null : this.section("Gradient", this.value(this.derivative(actor.label), grad, "gradient")),

@@ -11,6 +11,7 @@ const SPECIAL = { inf: Infinity, "-inf": -Infinity };
 const parseNumbers = (text) => (text ? text.split(" ").map((w) => SPECIAL[w] ?? Number(w)) : []);
 const isScalar = (array) => array.shape.every((size) => size === 1);
 const shapeText = (shape) => (shape.length > 1 ? shape.join("×") : `(${shape.map((n) => n + ",")})`);
+const shapeWords = (shape) => (shape.length ? `shape ${shapeText(shape)}` : "scalar");
 
 function numberText(value, digits = 4) {
   if (Number.isNaN(value)) return "NaN";

@@ -24,7 +24,9 @@ class Walk {
     this.following = true;
 
     root.classList.add("tgs-live");
-    root.style.setProperty("--shape", find(".scene").viewBox.baseVal.height / find(".scene").viewBox.baseVal.width);
+    const { width, height } = find(".scene").viewBox.baseVal;
+    root.style.setProperty("--shape", height / width);
+    root.classList.toggle("tgs-wide", height < 0.33 * width && height < 340);
     this.panel = new Panel(find(".tgs-panel"), this.story);
     this.camera = new Camera(find(".tgs-stage"), find(".scene"), (target) => this.inspect(target));
     this.listStops();
@@ -148,7 +150,7 @@ class Walk {
       for (const [name, on] of Object.entries(states)) element.classList.toggle(name, on);
     };
     this.actors.forEach((element, index) => {
-      mark(element, { active: index === current, ahead: ahead(index) });
+      mark(element, { active: index === current, ahead: ahead(index), reached: backward && index >= current });
     });
     for (const [edge, actors] of this.edges) {
       const active = actors.includes(current);
@@ -188,11 +190,11 @@ class Walk {
       element.classList.toggle("chosen", element === node || copy);
     }
     const close = () => this.inspect(null);
-    const visit = (backward) => this.stopAt(this.positionOf(Number(actor), backward));
+    const visit = (index, backward) => this.stopAt(this.positionOf(index, backward));
     if (node) this.play(false);
     if (variable !== undefined) panel.variable(Number(variable), close);
-    else if (actor !== undefined) panel.actor(story.actors[actor], close, visit);
-    else if (position === 0) panel.start();
+    else if (actor !== undefined) panel.actor(Number(actor), close, visit);
+    else if (position === 0) panel.start(visit);
     else if (position === this.seed) panel.seed();
     else if (position === this.last) panel.end();
     else if (this.backward) panel.backward(story.actors[this.current]);

@@ -1,0 +1,301 @@
+"""The page, driven in Chromium."""
+
+import re
+import shutil
+
+import numpy as np
+import pytest
+
+import tinygrad_seq as ts
+from tests.viz.reading import GRAPHS, HOSTILE, Told, leaf, loss_of, scalar_expression
+from tinygrad_seq import nn, viz
+
+pytestmark = pytest.mark.browser
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    path = shutil.which("chromium")
+    assert path, "the browser tests need chromium on PATH"
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path)
+
+
+@pytest.fixture
+def visit(browser, tmp_path):
+    """Opens markup from a file. Any script error or further request fails the test."""
+    pages, errors, requests = [], [], []
+
+    def open_page(markup, **options):
+        path = tmp_path / f"{len(pages)}.html"
+        path.write_text(markup, encoding="utf-8")
+        page = browser.new_page(**{"reduced_motion": "reduce"} | options)
+        pages.append(page)
+        page.set_default_timeout(10_000)
+        page.on("pageerror", lambda error: errors.append(error))
+        page.on("request", lambda sent: sent.url == path.as_uri() or requests.append(sent.url))
+        page.goto(path.as_uri())
+        return page
+
+    yield open_page
+    for page in pages:
+        page.close()
+    assert not errors and not requests
+
+
+def notebook(*pictures, body=""):
+    outputs = "".join(picture._repr_html_() for picture in pictures)
+    return f'<!DOCTYPE html><meta charset="utf-8"><body {body}>{outputs}'
+
+
+def position(within):
+    return int(within.locator("input").input_value())
+
+
+def press(within, action):
+    within.locator(f"[data-do={action}]").click()
+
+
+def panel(within):
+    return within.locator(".tgs-panel").inner_text()
+
+
+def view(page):
+    return [*map(float, page.locator(".scene").get_attribute("viewBox").split())]
+
+
+def numbers(locator):
+    cells = locator.locator(":scope > .tgs-number, td")
+    return np.array(cells.evaluate_all("cells => cells.map((cell) => Number(cell.title))"))
+
+
+def recurrent(steps=9):
+    return viz.step_through(loss_of(nn.LSTM(3, 4), steps))
+
+
+def test_buttons_slider_and_time_steps(visit):
+    picture = recurrent()
+    count, page = len(Told(picture).actors), visit(picture.html)
+    last = 2 * count + 2
+    for action, expected in [
+        ("back", 0),
+        ("next", 1),
+        ("next", 2),
+        ("back", 1),
+        ("backward", count + 1),
+        ("end", last),
+        ("next", last),
+        ("start", 0),
+    ]:
+        press(page, action)
+        assert position(page) == expected
+    for action, title in [
+        ("later", "t = 0"),
+        ("later", "t = 1"),
+        ("later", "t = 2 … 6"),
+        ("earlier", "t = 1"),
+    ]:
+        press(page, action)
+        assert title in panel(page) and "FORWARD" in panel(page)
+    fold = page.locator("optgroup[label=Backward] option", has_text="t = 2 … 6")
+    page.locator("select").select_option(fold.get_attribute("value"))
+    assert all(words in panel(page) for words in ("BACKWARD", "5 folded steps", "7 of 9 uses"))
+    page.locator("input").fill("3")
+    assert page.locator(".function.active").get_attribute("data-actor") == "2"
+
+
+def test_keys_work_without_a_click(visit):
+    page = visit(viz.step_through(scalar_expression()[2]).html)
+    keys = ["ArrowRight", "ArrowRight", "ArrowLeft", "b", "End", "PageUp", "Home"]
+    for key, expected in zip(keys, [1, 2, 1, 7, 14, 13, 0]):
+        page.keyboard.press(key)
+        assert position(page) == expected
+    page.locator("input").focus()
+    page.keyboard.press("ArrowRight")
+    assert position(page) == 1
+
+
+def test_play_pauses_and_stops_at_the_end(visit):
+    page = visit(viz.step_through(scalar_expression()[2]).html)
+    page.clock.install()
+    page.clock.pause_at(page.evaluate("Date.now() / 1000 + 60"))
+    press(page, "play")
+    page.clock.run_for(2000)
+    press(page, "play")
+    page.clock.run_for(5000)
+    assert position(page) == 3
+    page.locator(".tgs-walk").focus()
+    page.keyboard.press(" ")
+    page.clock.run_for(60_000)
+    assert position(page) == 14 and page.locator("[data-do=play]").inner_text() == "Play"
+
+
+def test_pan_zoom_and_follow(visit):
+    page = visit(recurrent().html)
+    whole = view(page)
+    press(page, "zoomIn")
+    assert view(page)[2] < whole[2]
+    press(page, "zoomOut")
+    assert view(page) == pytest.approx(whole)
+    page.mouse.move(300, 300)
+    page.mouse.down()
+    page.mouse.move(200, 300, steps=2)
+    page.mouse.up()
+    assert view(page)[0] > whole[0] and view(page)[1:] == pytest.approx(whole[1:])
+    page.mouse.wheel(0, -100)
+    page.wait_for_function(
+        f"document.querySelector('.scene').viewBox.baseVal.width < {whole[2] - 9}"
+    )
+    press(page, "fit")
+    assert view(page) == pytest.approx(whole)
+
+    stage = page.locator(".tgs-stage").bounding_box()
+    for at in (1, 16, 40, 70, 90, 140):
+        page.locator("input").fill(str(at))
+        box = page.locator("[data-actor].active").bounding_box()
+        assert (
+            0 < box["x"] - stage["x"] < stage["width"]
+            and 0 < box["y"] - stage["y"] < stage["height"]
+        )
+    assert view(page)[2] < whole[2]
+    press(page, "follow")
+    held = view(page)
+    page.locator("input").fill("70")
+    assert view(page) == held
+
+
+def test_scalars_show_the_chain_rule_and_end_at_grad(visit):
+    a, b, loss = scalar_expression()
+    page = visit(viz.step_through(loss).html)
+    loss.backward()
+    page.locator("input").fill("13")
+    assert "grad × b = (−0.5898) × (−3) = 1.77" in panel(page)
+    assert "∂loss/∂a = −2.359 + 1.77 = −0.5898" in panel(page)
+    labels = []
+    for at in (1, 12, 13):
+        page.locator("input").fill(str(at))
+        labels.append(page.locator(".variable.parameter .gradient").first.text_content())
+    assert labels == ["", "grad −2.359", "grad −0.5898"]
+    press(page, "end")
+    shown = numbers(page.locator("[data-role=gradient]"))
+    np.testing.assert_allclose(shown, [a.grad.item(), b.grad.item()], rtol=1e-6)
+
+
+def test_clicked_parameters_show_their_grad(visit, compile):
+    layer = nn.LSTM(3, 4, num_layers=2, bidirectional=True).astype(np.float64)
+    loss = loss_of(layer, 7, compile=compile)
+    page = visit(viz.step_through(loss).html)
+    loss.backward()
+    for path, parameter in layer.named_parameters():
+        page.locator(".variable", has_text=re.compile(f"^layer.{path}")).first.click()
+        for role, expected in [("value", parameter), ("gradient", parameter.grad)]:
+            shown = numbers(page.locator(f"[data-role={role}]"))
+            np.testing.assert_allclose(shown, expected.numpy().ravel(), rtol=1e-6)
+        assert "×".join(map(str, parameter.shape)) in panel(page)
+    page.keyboard.press("Escape")
+    assert "The graph of loss" in panel(page)
+
+
+def test_a_clicked_function_shows_its_line_and_rule(visit):
+    page = visit(viz.step_through(scalar_expression()[2]).html)
+    page.locator(".node.function", has_text="tanh").click()
+    assert "ts.tanh((a * b + a**2) / 4)" in panel(page) and "def backward" in panel(page)
+    page.get_by_text("Go to its backward").click()
+    assert "grad × (1 − u5 × u5)" in panel(page)
+
+
+@pytest.mark.parametrize("name", GRAPHS)
+def test_every_frame_has_something_to_say_and_labels_fit(visit, name):
+    page = visit(viz.step_through(GRAPHS[name]()).html)
+    press(page, "follow")
+    texts = page.evaluate("""() => {
+        const [slider, panel] = ["input", ".tgs-panel"].map((s) => document.querySelector(s));
+        return Array.from({ length: Number(slider.max) + 1 }, (_, position) => {
+            slider.value = position;
+            slider.dispatchEvent(new Event("input"));
+            return panel.textContent;
+        });
+    }""")
+    assert all(len(text) > 30 and not re.search("undefined|null|object", text) for text in texts)
+    overflowing = page.evaluate("""() => [...document.querySelectorAll(".node > text")]
+        .filter((text) => {
+            const shape = text.parentNode.querySelector(".shape");
+            return text.getBBox().width > shape.getBBox().width - 3;
+        })
+        .map((text) => text.textContent)""")
+    assert overflowing == []
+
+
+def test_nan_is_pointed_out(visit):
+    page = visit(viz.step_through(GRAPHS["nan"]()).html)
+    page.get_by_text("Go there").click()
+    assert "t = 17" in panel(page) and "h = log(v3)" in panel(page)
+    assert page.locator("[data-role=result] .tgs-nan").inner_text() == "NaN"
+
+
+def test_a_result_that_is_not_a_scalar_says_so(visit):
+    page = visit(viz.step_through(leaf(np.ones((30, 40))) * 2).html)
+    press(page, "backward")
+    assert "starts from ones" in panel(page) and page.locator("canvas").count() == 2
+
+
+@pytest.mark.parametrize("name", [*HOSTILE, "隠れ状態", "とても長い名前" * 9])
+def test_names_stay_text(visit, name):
+    class Marked(ts.Function):
+        def forward(self, x):
+            return x
+
+        def backward(self, grad, out, x):
+            return grad  # </script><img src=x>
+
+    Marked.__name__ = name
+    picture = viz.step_through(Marked()(leaf(2.0, name)).named(name))
+    for page in (visit(picture.html), visit(notebook(picture))):
+        for _ in range(4):
+            press(page, "next")
+            assert name in panel(page)
+        page.locator(".variable").first.click()
+        assert name in panel(page) and page.locator(".variable title").first.text_content() == name
+        assert page.evaluate("window.ran") is None and page.locator(".tgs img").count() == 0
+
+
+def test_outputs_do_not_interfere(visit):
+    same = viz.step_through(scalar_expression()[2])
+    page = visit(notebook(same, recurrent(3), same, viz.draw(leaf(1.0) * 2)))
+    outputs = page.locator(".tgs-walk").all()
+    page.keyboard.press("ArrowRight")
+    press(outputs[2], "next")
+    page.keyboard.press("ArrowRight")
+    outputs[1].locator(".tgs-panel").click()
+    page.keyboard.press("ArrowRight")
+    assert [position(output) for output in outputs] == [0, 1, 2]
+    assert page.locator("[id]").count() == 0
+
+
+def test_without_scripts_the_picture_shows(visit):
+    picture = recurrent(3)
+    for markup in (picture.html, notebook(picture)):
+        page = visit(markup, java_script_enabled=False)
+        assert page.locator(".scene").bounding_box()["height"] > 400
+        assert page.locator("button:visible, img:visible").count() == 0
+    # A code host removes styles, scripts and SVG.
+    page = visit(re.sub(r"<(style|script|svg)\b.*?</\1>", "", notebook(picture), flags=re.S))
+    assert page.locator("img").evaluate("image => image.naturalHeight") > 400
+    assert page.locator("img").is_visible() and page.locator("body").inner_text().strip() == ""
+
+
+def test_themes(visit):
+    picture = viz.step_through(scalar_expression()[2])
+    for markup, system, dark in [
+        (picture.html, "light", False),
+        (picture.html, "dark", True),
+        (notebook(picture, body='data-jp-theme-light="false"'), "light", True),
+        (notebook(picture, body='data-jp-theme-light="true"'), "dark", False),
+    ]:
+        page = visit(markup, color_scheme=system)
+        paper = page.locator(".tgs-walk").evaluate("e => getComputedStyle(e).backgroundColor")
+        ink = page.locator(".named .label").evaluate("e => getComputedStyle(e).fill")
+        paper, ink = (sum(map(int, re.findall(r"\d+", colour))) for colour in (paper, ink))
+        assert (ink - paper if dark else paper - ink) > 500
