@@ -68,7 +68,7 @@ class BackwardStep(NamedTuple):
 def differentiate(
     step: Step, needing: set[Value], ys: Sequence[int], final: Sequence[int], tape: Tape
 ) -> BackwardStep:
-    """The backward step, for a loss that reads the outputs `ys` and the parts `final` of the last state."""
+    """The backward step, for a loss that reads the outputs `ys` and the last state's `final`."""
     graph = step.graph()
     tensors = {v: wrap(v, Variable(v, None, v in needing)) for v in graph.inputs}
     d_ys = {n: tape.input(step.ys[n].type) for n in ys}

@@ -34,8 +34,10 @@ def _minimum(a: Register, b: Register) -> Register:
 
 def _power(operation: Any, x: Register) -> Register:
     exponent = operation.exponent
-    if exponent in (0.5, -0.5):
-        return x.intrinsic("sqrt") if exponent > 0 else 1 / x.intrinsic("sqrt")
+    if exponent == 0.5:
+        return x.intrinsic("sqrt")
+    if exponent == -0.5:  # unlike a root, this power takes −0 and −∞ for 0 and ∞
+        return 1 / (x == -math.inf).choose(math.inf, x + 0).intrinsic("sqrt")
     if _is_float(x) and (abs(exponent) > _MULTIPLIED_UP_TO or exponent % 1):
         return x.intrinsic("pow", exponent)
     base, result = 1 / x if exponent < 0 else x, None
@@ -55,7 +57,8 @@ def _divmod(a: Register, b: Register) -> tuple[Register, Register]:
     overshot = (remainder != 0) & ((remainder < 0) ^ (b < 0))
     if _is_float(a):
         quotient = ((a - remainder) / b + 0.5).intrinsic("floor") - overshot.to(a.type)
-        quotient = (b == 0).choose(a / b, quotient)
+        quotient = (b == 0).choose(a / b, quotient.intrinsic("copysign", a / b))
+        remainder = (remainder == 0).choose(remainder.intrinsic("copysign", b), remainder)
     else:
         quotient = (b == 0).choose(0, negates.choose(-a, a // divisor - overshot.to(a.type)))
     return quotient, overshot.choose(remainder + b, remainder)
@@ -101,7 +104,7 @@ _WITHOUT_SETTINGS: dict[str, Callable[..., Register]] = {
     "floor_divide": lambda a, b: _divmod(a, b)[0],
     "remainder": lambda a, b: _divmod(a, b)[1],
     "abs": _abs,
-    "sign": lambda x: (x > 0).choose(1, (x < 0).choose(-1, x)),
+    "sign": lambda x: (x > 0).choose(1, (x < 0).choose(-1, _abs(x))),
     "floor": lambda x: x.intrinsic("floor"),
     "sqrt": lambda x: x.intrinsic("sqrt"),
     "exp": vector_math.exp,

@@ -40,7 +40,7 @@ class NestEmitter:
         pointer: Callable[[Buffer], Register],
         report: Callable[[CheckIndex, Register], None],
     ) -> None:
-        """`pointer` finds a buffer for the current row. `report` passes on an index that is out of range."""
+        """`pointer` finds a buffer for the current row. `report` passes on a bad index."""
         self.code, self.nest, self.report = code, nest, report
         *self.outer, self.length = nest[0].target.shape
         self.indices: list[Any] = [0] * len(self.outer)
@@ -56,7 +56,7 @@ class NestEmitter:
             code.module.target.vector_bytes // narrowest, 1 << (self.length - 1).bit_length()
         )
         target = nest[0].target
-        if target.lookup and target.lookup.index.strides[-1]:
+        if target.lookup and (target.lookup.indices.strides[-1] or not target.strides[-1]):
             self.lanes = 1  # two lanes might add to one place
 
     def emit(self) -> None:
@@ -162,7 +162,7 @@ class NestEmitter:
         dtype = statement.target.dtype
         type = Type.of(dtype, self.lanes)
         if statement.combine is ADD:
-            is_long = dtype.kind == "f" and self.length > _LONG_SUM
+            is_long = dtype.kind == "f" and self.length > _LONG_SUM and self._reduces(statement, -1)
             return Variable(self.code.constant(_DOUBLE.times(self.lanes) if is_long else type, 0))
         lowest, highest = _limits(dtype)
         return Variable(
@@ -212,17 +212,17 @@ class NestEmitter:
     def _address(
         self, view: View, chunk: Chunk, known: dict[View, Register]
     ) -> tuple[Register, int]:
-        """The first lane's address and the stride; or, if lanes are scattered, each one's address."""
+        """The first lane's address and the stride; or, if they are scattered, each lane's."""
         size, stride = view.dtype.itemsize, view.strides[-1] if self.lanes > 1 else 1
         address = self.pointers[view.buffer] + self._position(view, chunk) * size
         if view.lookup is not None:
             index = (
-                self._read(view.lookup.index, chunk, known)
+                self._read(view.lookup.indices, chunk, known)
                 .bits_as("u")
                 .at_most(view.lookup.limit - 1)
             )
             distance = index.to(INT) * (view.lookup.stride * size)
-            if self.lanes > 1 and view.lookup.index.strides[-1]:
+            if self.lanes > 1 and view.lookup.indices.strides[-1]:
                 return address + (distance + self._lane_steps(stride * size)), 1
             address += distance.lane(0)
         return (

@@ -1,4 +1,4 @@
-"""Putting statements of one shape into one loop nest, so that values pass between them in registers.
+"""Putting statements of one shape into one loop nest, so that they pass values in registers.
 
 before: for i: a[i] = tanh(z[i])          after: for i: h[i] = o[i] * tanh(z[i])
         for i: h[i] = o[i] * a[i]
@@ -65,7 +65,7 @@ def _passes(writer: Statement, reader: Statement) -> bool:
 
 
 def _in_loop_order(statement: Statement, lanes: int) -> Statement:
-    """Drop axes of size 1, and order the rest: through memory, with the best one to vectorise last."""
+    """Drop axes of size 1. Order the rest through memory, with the best to vectorise last."""
     shape, views = statement.target.shape, statement.views()
     axes = [axis for axis, size in enumerate(shape) if size > 1]
     if not axes:
@@ -75,7 +75,7 @@ def _in_loop_order(statement: Statement, lanes: int) -> Statement:
 
     def cost(axis: int) -> float:
         scattered = sum(abs(view.strides[axis]) > 1 for view in views)
-        scattered += sum(bool(view.lookup and view.lookup.index.strides[axis]) for view in views)
+        scattered += sum(bool(view.lookup and view.lookup.indices.strides[axis]) for view in views)
         across_lanes = 4 if statement.target.strides[axis] == 0 else 0
         vectors = -(-shape[axis] // lanes)
         return (vectors * (1 + scattered * min(shape[axis], lanes)) + across_lanes) / shape[axis]
@@ -104,7 +104,7 @@ def _merged(view: View, axis: int) -> View:
         view.shape[axis - 1] * view.shape[axis],
         *view.shape[axis + 1 :],
     )
-    lookup = view.lookup and view.lookup._replace(index=_merged(view.lookup.index, axis))
+    lookup = view.lookup and view.lookup._replace(indices=_merged(view.lookup.indices, axis))
     return View(
         view.buffer, view.offset, shape, view.strides[: axis - 1] + view.strides[axis:], lookup
     )

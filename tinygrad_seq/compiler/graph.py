@@ -17,6 +17,11 @@ from tinygrad_seq.autograd.placeholder import Placeholder
 
 ValueType = tuple[Shape, np.dtype]
 
+_LINEAR_IN_FIRST_INPUT = {
+    *("identity", "negative", "divide", "sum", "cumsum", "gather"),
+    *("reshape", "transpose", "broadcast_to", "slice", "pad"),
+}
+
 
 class Value(Placeholder):
     """An input of a graph, or the result of an operation. Values are numbered as they are made."""
@@ -90,6 +95,17 @@ class Graph:
         """How many times each value is read, an output counting as once."""
         return Counter(itertools.chain(self.outputs, *[node.inputs for node in self.nodes]))
 
+    def is_linear_in(self, source: Value) -> bool:
+        """Whether the outputs are sure to be linear in one input: f(a + b) = f(a) + f(b)."""
+        scaled = {source}
+        for node in self.nodes:
+            positions = {n for n, each in enumerate(node.inputs) if each in scaled}
+            if positions and not _is_linear(node, positions):
+                return False
+            if positions:
+                scaled.add(node)
+        return scaled.issuperset(self.outputs)
+
     def _numbers(self) -> dict[Value, int]:
         return {value: number for number, value in enumerate(self.inputs + self.nodes)}
 
@@ -113,6 +129,20 @@ class Graph:
             arguments = ", ".join(names(node.inputs) + _settings(node.operation))
             lines.append(f"v{number[node]}: {type_text(node)} = {node.operation.name}({arguments})")
         return "\n".join([*lines, f"return {', '.join(names(self.outputs))}"])
+
+
+def _is_linear(node: Value, positions: set[int]) -> bool:
+    """Whether `node` is linear in the inputs at `positions`, taken together."""
+    match node.operation.name:
+        case "multiply" | "matmul":
+            return len(positions) == 1
+        case "add" | "subtract" | "concatenate" | "stack":
+            return len(positions) == len(node.inputs)
+        case "where":
+            return positions == {1, 2}
+        case "astype":
+            return node.dtype.kind == "f"
+    return positions == {0} and node.operation.name in _LINEAR_IN_FIRST_INPUT
 
 
 def type_text(value: Any) -> str:

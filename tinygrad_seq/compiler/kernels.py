@@ -51,7 +51,7 @@ class Product:
 
 @dataclass(eq=False, slots=True)
 class ProductSum:
-    """`target += left.T @ right`, summed over many rows at once: the gradient of a shared matrix."""
+    """`target += left.T @ right`, summed over many rows at once: a shared matrix's gradient."""
 
     target: View
     left: View

@@ -73,7 +73,7 @@ class _Lowering:
         return target
 
     def compute(self, dtype: np.dtype, operation: Operation, *operands: View) -> View:
-        """An elementwise result, laid out like its largest operand so that both are read in order."""
+        """An elementwise result, laid out like its largest operand so that both go in order."""
         shape = np.broadcast_shapes(*[each.shape for each in operands])
         strides = max((each.broadcast(shape).strides for each in operands), key=np.count_nonzero)
         order = list(range(len(shape)))

@@ -14,7 +14,7 @@ Otherwise the whole batch is treated as one large row.
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable
+from collections.abc import Container, Hashable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -22,6 +22,7 @@ from tinygrad_seq.autograd.operation import Operation, Shape
 from tinygrad_seq.compiler.graph import Builder, Graph, Step, Value, ValueType
 from tinygrad_seq.compiler.trace import CustomGradient
 from tinygrad_seq.ops.gathering import Gather
+from tinygrad_seq.ops.gradient_flow import CLIP_GRADIENT
 from tinygrad_seq.ops.products import Matmul
 from tinygrad_seq.ops.reductions import Cumsum, Reduction
 from tinygrad_seq.ops.shape import BroadcastTo, Reshape, Transpose
@@ -168,7 +169,19 @@ def _batch_axes(step: Step, size: int) -> tuple[dict[Hashable, int], str | None]
         for axis in range(len(shape)):
             if axes.find((tensor, axis)) == batch and found.setdefault(tensor, axis) != axis:
                 return {}, "a value has the batch axis twice"
+    for node in step.graph().nodes:
+        if _needs_total_gradient(node, found):
+            return {}, f"{node.operation.name} needs the gradient of the whole batch"
     return found, None
+
+
+def _needs_total_gradient(node: Value, batched: Container[Hashable]) -> bool:
+    """Whether running `node`'s rule for each row, and adding up, would give another gradient."""
+    if isinstance(node.operation, CustomGradient):
+        rule = node.operation.rule
+        is_shared = any(value not in batched for value in (node, *rule.outputs))
+        return is_shared and not rule.is_linear_in(rule.inputs[0])
+    return node.operation is CLIP_GRADIENT and node not in batched
 
 
 def _for_one_row(shape: Shape, axis: Axis) -> Shape:
@@ -224,7 +237,7 @@ def _one_row(
 
 
 def find_rows(step: Step, builder: Builder, whole: bool = False) -> tuple[Step, Rows]:
-    """The step for one row, and where the rows are. `whole` takes the batch as one row regardless."""
+    """The step for one row, and where the rows are. `whole` makes the batch one row."""
     size = next((value.shape[0] for value in step.xs + step.state if value.shape), 1)
     axes: dict[Hashable, int] = {}
     obstacle = None

@@ -82,7 +82,7 @@ def _without_state(kernels: list[Kernel]) -> tuple[list[Kernel], list[Kernel]]:
         buffer = view.buffer
         if buffer.space is Space.STATE:
             buffer = kept.setdefault(buffer, temporary((buffer.size,), buffer.dtype).buffer)
-        lookup = view.lookup and view.lookup._replace(index=moved(view.lookup.index))
+        lookup = view.lookup and view.lookup._replace(indices=moved(view.lookup.indices))
         return view._replace(buffer=buffer, lookup=lookup)
 
     def changed(kernel: Kernel) -> Kernel:

@@ -1,4 +1,4 @@
-"""Where values live. A view is a buffer with an offset and strides, so most shape operations are free."""
+"""Where values live. A view is a buffer, an offset and strides, so shape operations are free."""
 
 from __future__ import annotations
 
@@ -51,9 +51,9 @@ class Buffer:
 
 
 class Lookup(NamedTuple):
-    """Adds `index * stride` to each element's position. The index is kept below `limit`."""
+    """Adds `indices * stride` to the elements' positions. The indices are kept below `limit`."""
 
-    index: View
+    indices: View
     stride: int
     limit: int
 
@@ -83,7 +83,7 @@ class View(NamedTuple):
 
     def parts(self) -> list[View]:
         """This view, and that of its index."""
-        return [self, self.lookup.index] if self.lookup else [self]
+        return [self, self.lookup.indices] if self.lookup else [self]
 
     def is_whole(self) -> bool:
         """Whether this is all of its buffer, in order."""
@@ -94,7 +94,7 @@ class View(NamedTuple):
 
     def picked(self, axes: Sequence[int]) -> View:
         """Only these axes, in this order. Any other stays at its first position."""
-        lookup = self.lookup and self.lookup._replace(index=self.lookup.index.picked(axes))
+        lookup = self.lookup and self.lookup._replace(indices=self.lookup.indices.picked(axes))
         shape, strides = (tuple(each[axis] for axis in axes) for each in (self.shape, self.strides))
         return View(self.buffer, self.offset, shape, strides, lookup)
 
@@ -122,7 +122,9 @@ class View(NamedTuple):
         strides = [0] * len(shape)
         for axis, size, stride in zip(axes, self.shape, self.strides, strict=True):
             strides[axis] = stride if size > 1 else 0
-        lookup = self.lookup and self.lookup._replace(index=self.lookup.index.spread(shape, axes))
+        lookup = self.lookup and self.lookup._replace(
+            indices=self.lookup.indices.spread(shape, axes)
+        )
         return View(self.buffer, self.offset, shape, tuple(strides), lookup)
 
     def broadcast(self, shape: Shape) -> View:

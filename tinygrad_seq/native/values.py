@@ -1,4 +1,4 @@
-"""Typed LLVM values with Python's operators, so that generated code reads like the maths it does."""
+"""Typed LLVM values with Python's operators, so that generated code reads like its maths."""
 
 from __future__ import annotations
 

@@ -120,7 +120,8 @@ def log(x: Register) -> Register:
 def log1p(x: Register) -> Register:
     """log(1 + x), plus a first-order correction for what rounding the sum lost."""
     u = x + 1
-    return log(u) + ((u > 0) & (u < math.inf)).choose((x - (u - 1)) / u, 0)
+    result = log(u) + ((u > 0) & (u < math.inf)).choose((x - (u - 1)) / u, 0)
+    return result.intrinsic("copysign", x)  # for −0
 
 
 def per_lane(name: str, x: Register) -> Register:

@@ -1,0 +1,430 @@
+"""What a random step is made of. Each instruction adds a few lines, and returns their result.
+
+Steps are well-posed by construction: arguments stay inside their domains, values stay near 1, and
+whatever is compared or rounded is either exact or held away from the kink.
+"""
+
+import math
+import re
+
+from tests.compiler.writer import INTEGERS, B, Unsuitable, elements, spell
+
+INSTRUCTIONS = {}
+
+
+def instruction(function):
+    INSTRUCTIONS[function.__name__] = function
+    return function
+
+
+SMOOTH = """
+    -a; a**2; a**3; a**1; a**0; (a*a+1)**-1; (a*a+1)**-2; (a*a+1)**0.5; (a*a+1)**-0.5;
+    (ts.sin(a)+2)**1.7; ts.sin(a)**9; ts.sqrt(a*a+1); ts.exp(ts.sin(a)); ts.expm1(-a*a);
+    ts.log(a*a+1); ts.log1p(a*a); ts.sin(a); ts.cos(a); ts.erfc(a); ts.tanh(a); ts.sigmoid(a);
+    ts.softplus(a); ts.logsigmoid(a); ts.silu(a); ts.gelu(a); ts.gelu(a,'tanh'); 1-a; 0.3*a;
+    ts.square(a); np.tanh(a)
+"""
+BOUNDED = "ts.expm1(-a*a); ts.log1p(ts.sigmoid(a)); ts.erfc(a); ts.tanh(a); ts.cos(a)"
+PAIRED = """
+    a+b; a+b; a-b; a*b; a*b; a/(b*b+1); (ts.sin(a)+2)**ts.cos(b); ts.logaddexp(a,b); a*b+a; a+b+b
+"""
+KINKED = """
+    abs(a); ts.relu(a); ts.leaky_relu(a); ts.clip(a,-1,1); a%1; a%-1; ts.maximum(a,0);
+    ts.minimum(1,a); ts.where(a>0,a,ts.sin(a))
+"""
+STEPPED = "ts.sign(a); ts.floor(a); a//1; Spike()(a); a.astype('int32'); a>0; a<=1; a<0; a>=-1"
+WHOLE = """
+    a+b; a-b; a*b; a//b; a%b; a&b; a|b; a^b; ~a; -a; abs(a); ts.sign(a); a**2; a**3;
+    ts.maximum(a,b); ts.minimum(a,b); ts.where(a>b,a,b); ts.clip(a,1,4)
+"""
+COMPARED = "a==b; a!=b; a<b; a<=b; a>b; a>=b"
+LOGICAL = "a&b; a|b; a^b; ~a; ~a|b; a==b; a!=b; a<b; a+b; a*b; ts.maximum(a,b); ts.minimum(a,b)"
+
+
+def formula(w, choices, a, b=None, exact=False):
+    text = w.choice(choices.split(";")).strip()
+    return w.let(re.sub(r"\b[ab]\b", lambda found: str(a if found[0] == "a" else b), text), exact)
+
+
+def some_axes(w, value, filled=False):
+    axes = w.axes(value, filled)
+    w.one_of(axes)
+    return tuple(w.sample(axes, w.choice([1, w.randint(1, len(axes))])))
+
+
+def has_axes(w, filled=False):
+    return lambda value: bool(w.axes(value, filled))
+
+
+def root_count(value, axes):
+    return f"max({'*'.join(str(value.shape[axis]) for axis in axes)}, 1) ** 0.5"
+
+
+# Elementwise
+
+
+@instruction
+def smooth(w):
+    a = w.real()
+    return formula(w, SMOOTH, formula(w, BOUNDED, a) if w.chance(0.3) else a)
+
+
+@instruction
+def paired(w):
+    a = w.real()
+    return formula(w, PAIRED, *w.sample([a, w.partner(a)], 2))
+
+
+@instruction
+def biased(w):
+    """The const's gradient is summed over its broadcast axes, in place."""
+    a = w.real()
+    shape = tuple(1 if w.chance(0.5) else size for size in a.shape)
+    return w.let(f"{a} {w.choice('++-*')} {w.fresh(shape, role='const')}")
+
+
+@instruction
+def kinked(w):
+    a = w.off_kinks(w.real())
+    if w.chance(0.5):
+        return formula(w, KINKED, a)
+    return formula(w, STEPPED, a, exact=True)
+
+
+@instruction
+def tied(w):
+    """Exact values, many of them equal."""
+    shape = w.pick().shape
+    a, b = (w.fresh(s, "r.integers(-2, 3, s) / 2") for s in (shape, w.broadcastable(shape)))
+    choices = f"{COMPARED}; ts.maximum(a,b); ts.minimum(a,b); a%(b+0.25); a//(b+0.25); a; a"
+    return formula(w, choices, a, b, exact=True)
+
+
+@instruction
+def whole_numbers(w):
+    a = w.integer()
+    return formula(w, w.choice([WHOLE, WHOLE, COMPARED]), a, w.integer(w.broadcastable(a.shape)))
+
+
+@instruction
+def logical(w):
+    shape = w.pick().shape
+    return formula(w, LOGICAL, w.boolean(shape), w.boolean(w.broadcastable(shape)))
+
+
+@instruction
+def where(w):
+    a = w.real()
+    b = w.partner(a) if w.chance(0.7) else 0.5
+    return w.let(f"ts.where({w.boolean(w.broadcastable(a.shape))}, {a}, {b})")
+
+
+@instruction
+def cast(w):
+    a = w.pick()
+    dtype = w.float_dtype() if a.dtype.kind == "f" else w.choice([*INTEGERS, "bool"])
+    return w.let(f"{a}.astype('{dtype}')", a.exact)
+
+
+@instruction
+def gradient_flow(w):
+    a = w.real()
+    choices = "ts.detach(a); ts.ops.hold(a); ts.ops.copy(a); ts.clip_gradient(a,0.5); Squashed()(a)"
+    return formula(w, choices, a, exact=a.exact)
+
+
+@instruction
+def function(w):
+    a = w.real()
+    if a.rank - 1 in w.axes(a) and w.chance(0.3):
+        return w.let(f"Energy()({a})")
+    return formula(w, "ScaledSine()(a,b); OneSided()(a,b)", *w.sample([a, w.partner(a)], 2))
+
+
+@instruction
+def draw(w):
+    a = w.real()
+    shape, dtype = spell(w.broadcastable(a.shape)), f"dtype='{a.dtype}'"
+    if a.exact and a.rank - 1 in w.axes(a, filled=True):
+        return w.let(f"ts.random.categorical({a})")
+    kind = w.choice([f"uniform({shape}", f"normal({shape}", f"bernoulli(0.7, {shape}"])
+    return w.let(f"{a} * ts.random.{kind}, {dtype})")
+
+
+# Reductions
+
+
+@instruction
+def total(w):
+    a = w.pick(suits=has_axes(w))
+    axes = some_axes(w, a)
+    how = f"{axes}, keepdims={w.chance(0.5)}"
+    if a.dtype.kind != "f":
+        return w.let(f"{a}.{w.choice(['sum', 'any', 'all'])}({how})")
+    return w.let(f"{a}.sum({how}) / ({root_count(a, axes)}) ** 2")
+
+
+@instruction
+def statistic(w):
+    a = w.real(has_axes(w, filled=True))
+    name, axes = w.choice(["mean", "var", "logsumexp"]), some_axes(w, a, filled=True)
+    return w.let(f"ts.{name}({a}, {axes}, keepdims={w.chance(0.5)})")
+
+
+@instruction
+def extreme(w):
+    a = w.without_near_ties(w.pick(suits=has_axes(w, filled=True)))
+    name, axes = w.choice(["max", "min", "argmax", "argmin"]), some_axes(w, a, filled=True)
+    along = axes[0] if name.startswith("arg") else axes
+    return w.let(f"ts.{name}({a}, {along}, keepdims={w.chance(0.5)})", a.exact)
+
+
+@instruction
+def cumsum(w):
+    a = w.pick(suits=has_axes(w))
+    axis = w.choice(w.axes(a))
+    scale = f" / {root_count(a, [axis])}" if a.dtype.kind == "f" else ""
+    return w.let(f"ts.cumsum({a}, {axis}){scale}")
+
+
+@instruction
+def normalise(w):
+    a = w.real(has_axes(w, filled=True))
+    axis = w.choice(w.axes(a, filled=True))
+    if axis == a.rank - 1 and w.chance(0.4):
+        return w.let(f"ts.layer_norm({a}, 0.5)")
+    if w.chance(0.4):
+        return w.let(f"ts.softmax({a}, {axis}, {w.boolean(w.broadcastable(a.shape))})")
+    return w.let(f"ts.{w.choice(['softmax', 'log_softmax'])}({a}, {axis})")
+
+
+@instruction
+def loss(w):
+    a = w.real(lambda value: value.rank - 1 in w.axes(value, filled=True))
+    name = w.choice(["mse_loss", "binary_cross_entropy_with_logits", "cross_entropy"])
+    is_class = name == "cross_entropy"
+    target = w.index(a.shape[:-1], a.shape[-1]) if is_class else w.fresh(a.shape, "r.random(s)")
+    mask = w.boolean(target.shape) if w.chance(0.5) else None
+    reduction = "mean" if w.crosses_rows and w.chance(0.5) else "none"
+    return w.let(f"ts.{name}({a}, {target}, {mask}, '{reduction}')")
+
+
+# Products
+
+
+@instruction
+def linear(w):
+    """Sums of products with shared matrices, as cells have them."""
+    a = w.real(lambda value: value.rank - 1 in w.axes(value))
+    leading, width = a.shape[:-1], w.size(a.shape[:-1])
+
+    def alike(value):
+        return value.shape[:-1] == leading and value.rank - 1 in w.axes(value)
+
+    def times_matrix(value):
+        depth = value.shape[-1]
+        match w.randrange(7):
+            case 0:
+                return f"{value} @ {w.weights((width, depth), depth)}.T"
+            case 1:
+                return f"{value} @ {w.weights((depth, 2 * width), depth)}[:, ::-2]"
+            case 2:
+                stack = w.weights((3, depth, width), depth)
+                return f"{value} @ {stack}[{w.index((), 3)}]"
+        shape = (depth, width)
+        known = [each for each in w.matrices if each.shape == shape]
+        if not known or w.chance(0.5):
+            known = [w.weights(shape, depth)]
+            w.matrices += known
+        return f"{value} @ {w.choice(known)}"
+
+    lefts = [a, *[w.real(alike) for _ in range(w.randrange(3))]]
+    if len(lefts) > 1 and w.chance(0.4):
+        lefts = [w.let(f"ts.concatenate([{', '.join(map(str, lefts))}], -1)")]
+    terms = [times_matrix(each) for each in lefts]
+    terms += [str(w.fresh(w.choice([(width,), w.broadcastable((*leading, width))])))] * w.randrange(
+        2
+    )
+    w.shuffle(terms)
+    return w.let(" + ".join(terms))
+
+
+@instruction
+def matmul(w):
+    """Vectors, stacks of matrices, and matrices for each row, on either side."""
+    a = w.real(lambda value: value.rank > 0)
+    on_left = w.chance(0.5)
+    axis = a.rank - 1 if on_left else max(a.rank - 2, 0)
+    if axis not in w.axes(a):
+        raise Unsuitable
+    depth, stack = a.shape[axis], w.broadcastable(a.shape[:-2])
+    if w.chance(0.2):
+        stack = (w.choice([2, 3]), *[1] * (max(a.rank - 2, 0) - len(stack)), *stack)
+    other = w.size((*stack, depth))
+    shape = (*stack, depth, other) if on_left else (*stack, other, depth)
+    b = w.weights((depth,) if w.chance(0.15) else shape, depth)
+    if w.chance(0.15):
+        a, b = (w.let(f"{w.off_kinks(a)}.astype('int32')"), w.integer(b.shape, "int32"))
+    return w.let(f"{a} @ {b}" if on_left else f"{b} @ {a}")
+
+
+@instruction
+def einsum(w):
+    """A product of two computed values, over whichever axes happen to match."""
+    a, b = w.real(), w.real()
+    left, right = "abcde"[: a.rank], ""
+    for size, spare in zip(b.shape, "fghij"):
+        same = [x for x, n in zip(left, a.shape) if n == size and x not in right]
+        right += w.choice(same) if same and (size == B or w.chance(0.8)) else spare
+    sizes = dict(zip(left + right, a.shape + b.shape))
+    kept = [x for x, n in sizes.items() if (n == B and not w.crosses_rows) or w.chance(0.6)]
+    if elements(tuple(sizes.values())) > 20_000:
+        raise Unsuitable
+    if w.chance(0.3):
+        w.shuffle(kept)
+    count = "*".join(str(n) for x, n in sizes.items() if x not in kept) or "1"
+    return w.let(f"ts.einsum('{left},{right}->{''.join(kept)}', {a}, {b}) / max({count}, 1)")
+
+
+@instruction
+def outer(w):
+    a = w.real(lambda value: value.rank > 0)
+    b = w.real(lambda value: value.rank > 0 and value.shape[:-1] == a.shape[:-1])
+    return w.let(f"{a}[..., None] {w.choice('*@')} {b}[..., None, :]")
+
+
+# Shapes
+
+
+@instruction
+def transpose(w):
+    a = w.pick(suits=lambda value: value.rank > 1)
+    return w.let(f"{a}.transpose({w.sample(range(a.rank), a.rank)})", a.exact)
+
+
+@instruction
+def reshape(w):
+    a = w.pick()
+    shape, axis = list(a.shape), w.randint(0, a.rank)
+    pair = shape[axis : axis + 2]
+    if w.crosses_rows and w.chance(0.3):
+        return w.let(f"ts.roll({a}, 1)", a.exact)  # through one flat axis
+    if len(pair) == 2 and B not in pair:
+        shape[axis : axis + 2] = w.choice([[math.prod(pair)], pair[::-1]])
+    elif pair and pair[0] not in (B, 0) and w.chance(0.8):
+        factor = w.choice([n for n in range(1, pair[0] + 1) if pair[0] % n == 0])
+        shape[axis : axis + 1] = [factor, pair[0] // factor]
+    else:
+        shape.insert(axis, 1)
+    return w.let(f"{a}.reshape({spell(shape)})", a.exact)
+
+
+@instruction
+def broadcast(w):
+    a = w.pick()
+    axis = w.randint(0, a.rank)
+    size = B if B not in a.shape and w.chance(0.6) else w.size(a.shape)
+    shape = spell((*a.shape[:axis], size, *a.shape[axis:]))
+    return w.let(f"ts.broadcast_to(ts.expand_dims({a}, {axis}), {shape})", a.exact)
+
+
+@instruction
+def cut(w):
+    a = w.pick(suits=has_axes(w))
+
+    def part(axis, size):
+        if axis not in w.axes(a, filled=True) or w.chance(0.3):
+            return ":"
+        if size == B:
+            return w.choice(["0", "-1", "::-1", ":1"])
+        first, last = sorted([w.randrange(size), w.randrange(size)])
+        step = w.choice([1, 1, 1, 2, 3])
+        last += 0 not in w.sizes
+        return w.choice([f"{first}", f"{first}:{last}:{step}", f"{last}::-{step}", "::-1"])
+
+    return w.let(f"{a}[{', '.join(part(*each) for each in enumerate(a.shape))}]", a.exact)
+
+
+@instruction
+def gates(w):
+    a = w.real(lambda value: any(n != B and n > 1 for n in value.shape))
+    axis = w.choice([axis for axis, n in enumerate(a.shape) if n != B and n > 1])
+    half, before = a.shape[axis] // 2, ":, " * axis
+    return w.let(f"ts.sigmoid({a}[{before}:{half}]) * {a}[{before}-{half}:]")
+
+
+@instruction
+def join(w):
+    a = w.pick()
+    axis = w.choice([None, *[axis for axis, size in enumerate(a.shape) if size != B]])
+
+    def fits(b):
+        if b.rank != a.rank or (b.dtype.kind == "f") != (a.dtype.kind == "f"):
+            return False
+        return all(
+            n == m or (at == axis and m != B) for at, (n, m) in enumerate(zip(a.shape, b.shape))
+        )
+
+    pieces = [a, *[w.pick(suits=fits) for _ in range(w.randrange(4))]]
+    if a.dtype.kind == "f" and w.chance(0.3):
+        pieces.append(w.fresh(a.shape))
+    w.shuffle(pieces)
+    name, axis = ("stack", w.randint(0, a.rank)) if axis is None else ("concatenate", axis)
+    exact = all(each.exact for each in pieces)
+    return w.let(f"ts.{name}([{', '.join(map(str, pieces))}], {axis})", exact)
+
+
+@instruction
+def shift(w):
+    a = w.pick(suits=has_axes(w))
+    axis = w.choice(w.axes(a))
+    if w.chance(0.5):
+        return w.let(f"ts.flip({a}, {some_axes(w, a)})", a.exact)
+    return w.let(f"ts.roll({a}, {w.randint(-3, 3)}, {axis})", a.exact)
+
+
+@instruction
+def pad(w):
+    a = w.pick(suits=has_axes(w))
+    widths = [(0, 0) if n in (B, 0) else (w.randrange(3), w.randrange(3)) for n in a.shape]
+    how = w.choice(["'constant'", "'constant'", "'constant', 1", "'edge'", "'reflect'", "'wrap'"])
+    return w.let(f"ts.pad({a}, {widths}, {how})", a.exact)
+
+
+# Picking by index
+
+
+@instruction
+def embedding(w):
+    size = w.size() or 1
+    table = w.fresh((size, *w.shape(batched=False)[:2]))
+    ids = w.index(w.choice([(B,), (B, w.size()), w.pick().shape]), size)
+    return w.let(w.choice([f"ts.embedding({table}, {ids})", f"{table}[{ids}]"]), True)
+
+
+@instruction
+def take(w):
+    a = w.pick(suits=has_axes(w, filled=True))
+    axis = w.choice(w.axes(a, filled=True))
+    size, before, after = a.shape[axis], a.shape[:axis], a.shape[axis + 1 :]
+    if axis == 1 and before == (B,) and w.chance(0.4):
+        return w.let(f"{a}[np.arange(B), {w.index((B,), size, True)}]", a.exact)
+    if w.chance(0.4):
+        ids = w.index(w.shape(batched=False)[:2], size, True)
+        return w.let(f"{a}[{':, ' * axis}{ids}]", a.exact)
+    ids = w.index((*before, w.size(before + after), *after), size, True)
+    return w.let(f"ts.take_along_axis({a}, {ids}, {axis})", a.exact)
+
+
+@instruction
+def one_hot(w):
+    shape = w.pick().shape
+    size = w.size(shape) or 1
+    ids = w.index(shape, size)
+    if w.chance(0.3):
+        return w.let(f"ts.sequence_mask({ids}, {size})")
+    return w.let(f"ts.one_hot({ids}, {size}, '{w.float_dtype()}')", True)
+
+
+# The usual parts of a cell come up more often.
+WEIGHTED = [*INSTRUCTIONS, *["smooth", "paired", "linear"] * 2, "kinked", "whole_numbers", "matmul"]

@@ -1,0 +1,274 @@
+"""One random scan: its step, its arguments and a loss, all following from a `Recipe`."""
+
+import contextlib
+import random
+import re
+from dataclasses import dataclass
+from unittest import mock
+
+import numpy as np
+from hypothesis import strategies as st
+
+import tinygrad_seq as ts
+from tests.compiler.agreement import assert_agree
+from tests.compiler.guard_pages import guarded
+from tests.compiler.instructions import INSTRUCTIONS, WEIGHTED
+from tests.compiler.writer import NAMES, SIZES, B, Unsuitable, Writer, sized
+from tinygrad_seq.compiler import emit_loop, emit_nest, lower, program, schedule
+
+# Of the largest magnitude in an array, or of 1.
+TOLERANCES = {"float64": 1e-11, "float32": 1e-4, "mixed": 1e-4}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    seed: int
+    instructions: tuple[int, ...]  # a seed for each
+    precision: str = "float64"
+    options: tuple[str, ...] = ()
+    threads: int = 1
+
+
+OPTIONS = {  # and how likely each is
+    "crosses_rows": 0.2,
+    "empty_axes": 0.06,
+    "empty_batch": 0.01,
+    "lengths": 0.2,
+    "mask": 0.15,
+    "resets": 0.15,
+    "reverse": 0.3,
+    "checkpoint": 0.25,
+    "long": 0.1,
+    "odd_strides": 0.4,
+    "partial_loss": 0.4,
+    "some_frozen": 0.4,
+    "low_limits": 0.3,
+    "bad_indices": 0.1,
+}
+
+# With these, a small scan is cut into segments, blocks and windows, as a large one is.
+LOW_LIMITS = [
+    (schedule, "MAX_SLOTS", 3),
+    (schedule, "SEGMENT_RECORDS", 7),
+    (schedule, "SHARED_PRODUCTS_FROM", 512),
+    (program, "WINDOW_RECORDS", 5),
+    (emit_loop, "_SHARED_FROM", 16),
+    (emit_nest, "_LONG_SUM", 16),
+    (lower, "MAX_MATRICES", 2),
+]
+
+
+@st.composite
+def recipes(draw):
+    # Hypothesis favours small and repeated numbers, so each is hashed with the first.
+    seeds = st.integers(0, 2**32)
+    seed = draw(seeds)
+    drawn = draw(st.lists(seeds, min_size=3, max_size=14))
+    instructions = [
+        random.Random(f"{seed} {n} {each}").getrandbits(24) for n, each in enumerate(drawn)
+    ]
+    chooser = random.Random(sum(instructions))
+    return Recipe(
+        chooser.getrandbits(24),
+        tuple(instructions),
+        chooser.choice(["float64", "float64", "float32", "float32", "mixed"]),
+        tuple(name for name, chance in OPTIONS.items() if chooser.random() < chance),
+        chooser.randint(1, 3),
+    )
+
+
+class RandomScan:
+    def __init__(self, recipe):
+        self.recipe, options = recipe, recipe.options
+        batched = not {"lengths", "mask", "resets"}.isdisjoint(options)
+        crosses = "crosses_rows" in options and "empty_batch" not in options
+        w = Writer(recipe.seed, recipe.precision, crosses, batched, "empty_axes" in options)
+        self.batch = w.choice([*filter(None, w.sizes), w.choice(SIZES), 2, 5])
+        self.batch *= "empty_batch" not in options
+        self.length = w.choice([1, 2, 3, 4, 5, 7])
+        if "long" in options:  # more than one window of records
+            self.length = min(250 // max(self.batch, 1) + 3, 40)
+        # An index that picks nothing is dead work, which compiled code leaves out with its check.
+        has_empties = "empty_axes" in options or "empty_batch" in options
+        self.has_bad_indices = "bad_indices" in options and not has_empties
+        with np.errstate(all="ignore"):
+            self._write(w)
+
+    def _write(self, w):
+        def shape():
+            return w.shape(w.all_batched or w.chance(0.8))
+
+        state = [w.fresh(shape(), role="state") for _ in range(w.choice([0, 0, 1, 1, 1, 2, 2, 3]))]
+        if w.chance(0.2):
+            dtype = w.choice(["int64", "int32", "bool"])
+            state.append(w.fresh(shape(), "r.integers(0, 2, s)", dtype, "state"))
+        xs = [w.fresh(shape(), role="x") for _ in range(w.randint(not state, 2))]
+        for value in xs + state:
+            w.offer(value)
+        # Some steps use only a few kinds of instruction, so that those meet each other often.
+        menu = WEIGHTED if w.chance(0.5) else w.sample(WEIGHTED, 5)
+        for seed in self.recipe.instructions:
+            w.seed(seed)
+            for _ in range(5):
+                with contextlib.suppress(Unsuitable):
+                    w.offer(INSTRUCTIONS[w.choice(menu)](w))
+                    break
+        w.seed(self.recipe.seed)
+        new_state = [self._next(w, old) for old in state]
+        ys = w.unused + w.sample(w.values, min(len(w.values), w.randrange(2)))
+        ys += w.sample(new_state, min(len(state), w.randrange(2)))
+        ys = [self._rows_first(w, y) if w.all_batched or w.chance(0.5) else y for y in ys]
+
+        def listed(values):
+            return f"[{', '.join(map(str, values))}]"
+
+        lines, returned = [], f"return {listed(ys)}, {listed(new_state)}"
+        read = set(re.findall(r"\w+", returned))
+        for line in reversed(w.lines):
+            if line.split()[0] in read:
+                lines.insert(0, line)
+                read.update(re.findall(r"\w+", line))
+        kept = {each.name for each in xs + state} | read
+        self.inputs = [each for each in w.inputs if each.value.name in kept]
+        body = [f"{listed(each.value for each in self._with_role('x'))} = x"]
+        body += [f"{listed(state)} = state['parts']", *lines]
+        body += [f"return {listed(ys)}, {{'parts': {listed(new_state)}}}"]
+        self.source = "\n    ".join(["def step(x, state):", *body])
+
+    def _with_role(self, role):
+        return [each for each in self.inputs if each.role == role]
+
+    def _next(self, w, old):
+        """A new value for a part of the state. It forgets enough that rounding cannot build up."""
+
+        def alike(value):
+            return (value.shape, value.dtype) == (old.shape, old.dtype)
+
+        if old.dtype.kind != "f":
+            return w.let(f"({w.pick(suits=alike)} + {w.integer(old.shape)}).astype('{old.dtype}')")
+        if w.chance(0.15) and "long" not in self.recipe.options:
+            return w.pick(suits=alike)
+        keeps_rows_apart = B in old.shape or w.crosses_rows
+        source = w.pick(suits=lambda value: keeps_rows_apart or B not in value.shape)
+        mixed = f"ts.tanh({w.fitted(source, old.shape)})"
+        scale = 0.1 if "long" in self.recipe.options else 0.5
+        return w.let(f"({scale} * {mixed} + 0.5 * {old}).astype('{old.dtype}')")
+
+    def _rows_first(self, w, y):
+        if B in y.shape:
+            return f"ts.moveaxis({y}, {y.shape.index(B)}, 0)" if y.shape[0] != B else y
+        return f"ts.broadcast_to({y}, (B, *{y}.shape))"
+
+    def __str__(self):
+        inputs = [
+            f"# {each.value}: {each.value.dtype}{sized(each.value.shape, self.batch)}"
+            for each in self.inputs
+        ]
+        sizes = f"# B = {self.batch}, {self.length} steps"
+        return "\n".join([repr(self.recipe), sizes, *inputs, self.source])
+
+    def _scan_options(self, rng):
+        options, shape = self.recipe.options, (self.length, self.batch)
+        chosen = {name: True for name in ("reverse", "checkpoint") if name in options}
+        real = np.ones(shape, bool)
+        if "lengths" in options:
+            chosen["lengths"] = rng.integers(0, self.length + 1, self.batch)
+            real = np.arange(self.length)[:, None] < chosen["lengths"]
+        elif "mask" in options:
+            chosen["mask"] = real = rng.random(shape) < 0.7
+        if "resets" in options:
+            chosen["resets"] = rng.random(shape) < 0.3
+        return chosen, real
+
+    def _view(self, rng, array, needs_gradient):
+        """A leaf, and a view of it that holds `array`."""
+        layout = rng.integers(4) if "odd_strides" in self.recipe.options and array.ndim else 0
+        axis = int(rng.integers(array.ndim or 1))
+        stored, view = [
+            (array, lambda leaf: leaf),
+            (array.T, ts.transpose),
+            (array.ndim and np.flip(array, axis), lambda leaf: ts.flip(leaf, axis)),
+            (array.repeat(2, axis), lambda leaf: leaf[(*[slice(None)] * axis, slice(1, None, 2))]),
+        ][layout]
+        leaf = ts.tensor(stored, requires_grad=needs_gradient)
+        return leaf, view(leaf)
+
+    def run(self, compile):
+        """The outputs, the final state and the gradients, by name."""
+        try:
+            return self._results(compile)
+        except IndexError as error:
+            if not (self.has_bad_indices and "out of range" in str(error)):
+                raise
+            return {"an index was rejected": np.array(True)}
+
+    def _results(self, compile):
+        recipe, rng = self.recipe, np.random.default_rng(self.recipe.seed)
+        options, real = self._scan_options(rng)
+        names, trained = NAMES | {B: self.batch}, {}
+        for each in self.inputs:
+            array = each.draw(rng, self.batch, (self.length,) * (each.role == "x"))
+            kind = array.dtype.kind
+            if self.has_bad_indices and each.limit:
+                info = np.iinfo(array.dtype)
+                bad = rng.choice([each.limit, -each.limit - 1, 1 << 20, info.min, info.max])
+                array.flat[rng.integers(array.size)] = bad
+            if each.role == "x" and real.any() and not real.all():
+                array[~real] = np.nan if kind == "f" else 127
+            trains = kind == "f" and ("some_frozen" not in recipe.options or rng.random() < 0.5)
+            leaf, names[each.value.name] = self._view(rng, array, trains)
+            if trains:
+                trained[each.value.name] = leaf
+        exec(self.source, names)
+        xs, state = ([names[i.value.name] for i in self._with_role(r)] for r in ("x", "state"))
+        ts.seed(recipe.seed)
+        ys, final = ts.scan(
+            names["step"], xs, {"parts": state}, self.length, compile=compile, **options
+        )
+        results = {f"output {n}": y for n, y in enumerate(ys)}
+        results |= {f"state {n}": each for n, each in enumerate(final["parts"])}
+        terms = [self._term(rng, each) for each in results.values() if each.dtype.kind == "f"]
+        loss = sum(filter(lambda term: term is not None, terms), ts.tensor(0.0))
+        gradients = {name: ts.zeros_like(leaf) for name, leaf in trained.items()}
+        if loss.requires_grad:
+            gradients = ts.grad(loss, trained)
+        results |= {f"gradient of {name}": each for name, each in gradients.items()}
+        results["the next draw"] = ts.random.uniform(())
+        return {name: each.numpy() for name, each in results.items()}
+
+    def _term(self, rng, result):
+        """One result's part of the loss. Its gradient arrives with various strides."""
+        if "partial_loss" in self.recipe.options and rng.random() < 0.5:
+            return None
+        layout = rng.integers(4) if "odd_strides" in self.recipe.options else 0
+        if layout == 3:
+            return result.sum() / max(result.size, 1) ** 0.5
+        result = [result, result.T, ts.flip(result)][layout]
+        return (result * rng.uniform(-1, 1, result.shape)).sum()
+
+
+@contextlib.contextmanager
+def _settings(recipe):
+    # These scans are too small to be given threads otherwise.
+    limits = [(schedule, "THREADED_FROM", 1), *LOW_LIMITS * ("low_limits" in recipe.options)]
+    with contextlib.ExitStack() as stack:
+        for module, name, value in limits:
+            stack.enter_context(mock.patch.object(module, name, value))
+        stack.enter_context(np.errstate(all="ignore"))  # integers wrap, and are divided by zero
+        stack.callback(ts.set_num_threads, ts.get_num_threads())
+        ts.set_num_threads(recipe.threads)
+        yield
+
+
+def check(recipe, guard=None):
+    """Raise unless the compiled scan gives what the plain loop gives, and all of it is finite."""
+    scan = RandomScan(recipe)
+    try:
+        with _settings(recipe):
+            expected = scan.run(compile=False)
+            with guarded(guard) if guard else contextlib.nullcontext():
+                found = scan.run(compile=True)
+        assert_agree(found, expected, TOLERANCES[recipe.precision])
+    except Exception as error:
+        error.add_note(str(scan))
+        raise

@@ -1,0 +1,69 @@
+"""What compiles again, and what does not."""
+
+import numpy as np
+import pytest
+
+import tinygrad_seq as ts
+from tests.compiler.agreement import assert_compiles_alike, leaf
+from tinygrad_seq.compiler import program
+
+HIDDEN = 6
+SHAPES = [(3, 4), (11, 4), (1, 4), (3, 9), (3, HIDDEN), (3, 2), (3, 1), (2, 70)]
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """A list of the programs that have been compiled."""
+    made, original = [], program.MachineCode
+    monkeypatch.setattr(program, "MachineCode", lambda text: made.append(text) or original(text))
+    return made
+
+
+def run(length, batch, temperature=0.5, **options):
+    w, b, memory = leaf(2 * HIDDEN, HIDDEN), leaf(HIDDEN), leaf(batch, 3, HIDDEN)
+
+    def step(x, h):
+        weights = ts.softmax((memory @ h[..., None]).reshape(batch, 3) / temperature)
+        read = (weights[..., None] * memory).sum(1)
+        h = ts.tanh(ts.concatenate([x, read], -1) @ w + b)
+        return h, h
+
+    xs, state = leaf(length, batch, HIDDEN), leaf(batch, HIDDEN)
+    assert_compiles_alike(step, xs, state, [w, b, memory, xs, state], **options)
+
+
+@pytest.mark.parametrize(("length", "batch"), SHAPES)
+def test_a_new_length_or_batch_size_compiles_nothing(compiled, length, batch):
+    run(5, 5)
+    compiled.clear()
+    run(length, batch)
+    assert not compiled
+
+
+@pytest.mark.parametrize("cell", [ts.nn.RNNCell, ts.nn.LSTMCell, ts.nn.GRUCell])
+def test_nor_does_it_for_a_layer(compiled, cell):
+    layer = ts.nn.Recurrent(cell(3, HIDDEN))
+    for length, batch in [(5, 5), *SHAPES]:
+        compiled.clear()
+        layer(np.ones((length, batch, 3)), compile=True)[0].sum().backward()
+        assert batch == 5 or not compiled, (length, batch)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"temperature": 0.7}, {"reverse": True}, {"checkpoint": True}, {"lengths": [5, 0, 2, 3, 1]}],
+    ids=str,
+)
+def test_a_changed_float_or_option_compiles_nothing(compiled, change):
+    run(5, 5)
+    compiled.clear()
+    run(5, 5, **change)
+    assert not compiled
+
+
+def test_a_changed_exponent_compiles_again(compiled):
+    for exponent in (1.2345, 1.2346):
+        compiled.clear()
+        xs = ts.tensor(np.full((2, 2), 3.0))
+        assert_compiles_alike(lambda x, _, n=exponent: (x**n, None), xs, None, [])
+        assert len(compiled) == 1

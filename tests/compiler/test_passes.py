@@ -1,0 +1,221 @@
+"""Each pass alone, on a small graph."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import tinygrad_seq as ts
+from tests.compiler.agreement import leaf
+from tests.ops.test_table import primitives
+from tinygrad_seq.compiler.differentiate import Tape, differentiate, needing_gradients
+from tinygrad_seq.compiler.fuse import fuse
+from tinygrad_seq.compiler.graph import evaluate
+from tinygrad_seq.compiler.kernels import Product
+from tinygrad_seq.compiler.lower import lower, lowering_of
+from tinygrad_seq.compiler.products import fold_sums, split_concatenations
+from tinygrad_seq.compiler.rows import find_rows
+from tinygrad_seq.compiler.saving import choose_saved
+from tinygrad_seq.compiler.stages import arrange
+from tinygrad_seq.compiler.trace import trace_step
+from tinygrad_seq.compiler.views import Buffer, Space, View
+from tinygrad_seq.ops.slicing import Assemble
+
+SIZE = 4  # of the batch and of everything else, so that sizes tell nothing
+
+
+def traced(function):
+    """The step whose output and new state are `function(x, h)`."""
+
+    def step(xs, state):
+        h = function(*xs, *state)
+        return [h], [h]
+
+    return trace_step(step, [leaf(1, SIZE, SIZE)], [leaf(SIZE, SIZE)]).step
+
+
+def one_row(function):
+    tape = Tape()
+    return find_rows(traced(function), tape)[0], tape
+
+
+def names(values):
+    return [value.operation.name for value in values]
+
+
+def assert_same_function(before, after):
+    arguments = [leaf(*value.shape).numpy() for value in before.inputs]
+    np.testing.assert_allclose(evaluate(after, arguments), evaluate(before, arguments), 1e-12)
+
+
+def kernels(step, graph=None):
+    graph = graph or step.graph()
+    spaces = [Space.STEP, Space.STATE, *[Space.SHARED] * len(step.consts)]
+    sources = [Buffer(space, v.dtype, v.size) for space, v in zip(spaces, graph.inputs)]
+    sinks = [Buffer(s, v.dtype, v.size) for s, v in zip([Space.STEP, Space.NEXT], graph.outputs)]
+    return lower(graph, sources, sinks)
+
+
+def test_a_graph_prints_without_dead_or_repeated_work():
+    step, _ = one_row(lambda x, h: [ts.exp(x), ts.tanh(x) * ts.tanh(x) + h][1])
+    assert str(step.graph()).splitlines() == [
+        "v0: float64[1, 4] = input",
+        "v1: float64[1, 4] = input",
+        "v2: float64[1, 4] = tanh(v0)",
+        "v3: float64[1, 4] = multiply(v2, v2)",
+        "v4: float64[1, 4] = add(v3, v1)",
+        "return v4, v4",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("function", "is_linear"),
+    [
+        (lambda x, h: (x * ts.exp(h) - x / h).T @ h, True),
+        (lambda x, h: ts.where(h > 0, x, -x).sum(0) * h, True),
+        (lambda x, h: x + h, False),
+        (lambda x, h: x * x, False),
+        (lambda x, h: h / x, False),
+        (lambda x, h: ts.clip(x, -1, 1), False),
+        (lambda x, h: -h, False),
+    ],
+)
+def test_linearity(function, is_linear):
+    graph = traced(function).graph()
+    assert graph.is_linear_in(graph.inputs[0]) == is_linear
+
+
+def test_rows_follow_links_and_not_sizes():
+    matrix, mask, bias, columns = leaf(SIZE, SIZE), leaf(SIZE, SIZE), leaf(SIZE), leaf(SIZE, SIZE)
+    whole = traced(lambda x, h: ((h @ matrix * mask + bias + x).T * columns).T)
+    step, rows = find_rows(whole, Tape())
+    assert (rows.size, rows.obstacle, rows.xs, rows.state, rows.ys) == (SIZE, None, [0], [0], [0])
+    assert rows.consts == [(0, None), (1, 0), (2, None), (3, 1)]
+    assert [value.shape for value in step.consts] == [(4, 4), (1, 4), (4,), (4, 1)]
+
+
+def test_one_const_may_be_both_shared_and_per_row():
+    both = leaf(SIZE, SIZE)
+    assert find_rows(traced(lambda x, h: h @ both * both), Tape())[1].consts == [(0, None), (0, 0)]
+
+
+@pytest.mark.parametrize(
+    ("function", "culprit"),
+    [
+        (lambda x, h: h - x.sum(0), "sum"),
+        (lambda x, h: h + x[::-1], "slice"),
+        (lambda x, h: h + ts.cumsum(x, 0), "cumsum"),
+        (lambda x, h: x @ h, "matmul"),
+        (lambda x, h: h + x.reshape(-1).reshape(SIZE, SIZE), "reshape"),
+        (lambda x, h: h + x.T, "twice"),
+    ],
+)
+def test_a_step_that_mixes_rows_is_one_row(function, culprit):
+    step, rows = find_rows(traced(function), Tape())
+    assert (rows.size, step.state[0].shape) == (1, (SIZE, SIZE))
+    assert culprit in rows.obstacle
+
+
+def test_a_concatenation_is_multiplied_piece_by_piece():
+    matrix = leaf(2 * SIZE, SIZE)
+    step, tape = one_row(lambda x, h: ts.concatenate([x, h], -1) @ matrix)
+    after = split_concatenations(step.graph(), step.consts, tape)
+    assert names(after.nodes) == ["slice", "matmul", "slice", "matmul", "add"]
+    assert_same_function(step.graph(), after)
+    assert str(split_concatenations(step.graph(), [], tape)) == str(step.graph())
+
+
+def test_sums_fold_into_products_with_the_state_last():
+    w, u, b = leaf(SIZE, SIZE), leaf(SIZE, SIZE), leaf(SIZE)
+    step, tape = one_row(lambda x, h: h @ u + x @ w + b)
+    after = fold_sums(step.graph(), step.consts, step.state, tape)
+    assert names(after.nodes) == ["add_product", "add_product"]
+    assert [node.inputs[0] for node in after.nodes] == step.xs + step.state
+    assert_same_function(step.graph(), after)
+
+
+def test_a_product_that_is_read_twice_is_not_folded():
+    w = leaf(SIZE, SIZE)
+    step, tape = one_row(lambda x, h: ((product := x @ w) + h) * product)
+    after = fold_sums(step.graph(), step.consts, step.state, tape)
+    assert names(after.nodes) == ["matmul", "add", "multiply"]
+
+
+def backward_of(step, tape, wanted):
+    return differentiate(step, needing_gradients(step, set(wanted)), [0], [], tape)
+
+
+def test_the_backward_step_has_only_the_gradients_that_are_wanted():
+    u = leaf(SIZE, SIZE)
+    step, tape = one_row(lambda x, h: ts.tanh(h @ u) * x)
+    backward = backward_of(step, tape, step.consts)
+    assert (list(backward.xs), list(backward.state), list(backward.consts)) == ([], [0], [0])
+
+
+def test_a_product_is_saved_and_cheap_work_is_done_again():
+    u = leaf(SIZE, SIZE)
+    step, tape = one_row(lambda x, h: (h @ u) * (x + x))
+    saved = choose_saved(step, backward_of(step, tape, step.xs + step.consts))
+    assert saved[0] is step.state[0]
+    assert names(saved[1:]) == ["matmul"]
+
+
+def test_an_output_is_not_saved_twice():
+    step, tape = one_row(lambda x, h: ts.tanh(x + h))
+    assert choose_saved(step, backward_of(step, tape, step.xs)) == []
+
+
+def test_shape_operations_cost_no_kernel():
+    step, _ = one_row(lambda x, h: ts.flip(x.reshape(SIZE, 2, 2).swapaxes(1, 2), 1)[:, 0, :1] + h)
+    assert [k.operation.name for k in kernels(step) if k.operation] == ["add"]
+    assert len(kernels(step)) == 3  # and a copy to the output, and one to the state
+
+
+@pytest.mark.parametrize("axes", [(0, 1, 2), (0, 2, 1), (1, 0, 2), (2, 0, 1)])
+@pytest.mark.parametrize("shape", [(24,), (6, 4), (2, 12), (4, 6), (2, 3, 2, 2), (1, 4, 1, 2, 3)])
+def test_a_view_reshapes_when_numpy_can_without_copying(axes, shape):
+    base = np.arange(24, dtype=np.uint8)
+    expected = base.reshape(2, 3, 4).transpose(axes).reshape(shape)
+    view = (
+        View.whole(Buffer(Space.TEMPORARY, base.dtype, 24), (2, 3, 4)).picked(axes).reshaped(shape)
+    )
+    assert (view is not None) == np.shares_memory(base, expected)
+    if view is not None:
+        np.testing.assert_array_equal(np.ndarray(shape, np.uint8, base, 0, view.strides), expected)
+
+
+def test_only_the_recurrent_product_runs_step_by_step():
+    w, u = leaf(SIZE, SIZE), leaf(SIZE, SIZE)
+    step, tape = one_row(lambda x, h: ts.tanh(x @ w + h @ u))
+    phases = arrange(kernels(step, fold_sums(step.graph(), step.consts, step.state, tape)), 8)
+    (hoisted,), (recurrent,), after = (
+        [s for s in each if isinstance(s, Product)] for each in phases
+    )
+    assert (hoisted.target.buffer.space, after) == (Space.WINDOW, [])
+    assert recurrent.left.buffer.space is Space.STATE
+    assert recurrent.addend.buffer is hoisted.target.buffer
+
+
+def test_maps_of_one_shape_fuse_and_pass_values_in_registers():
+    step, _ = one_row(lambda x, h: ts.sigmoid(x) * ts.tanh(h))
+    before, ((nest,),), after = arrange(kernels(step), 8)
+    assert before == after == []
+    spaces = {each.operation.name: each.target.buffer.space for each in nest if each.operation}
+    assert spaces == {"sigmoid": Space.REGISTER, "tanh": Space.REGISTER, "multiply": Space.NEXT}
+
+
+@pytest.mark.parametrize("moved", [lambda v: v[:, ::-1], lambda v: v.sum(1, keepdims=True)])
+def test_a_statement_that_reads_other_elements_starts_a_new_nest(moved):
+    step, _ = one_row(lambda x, h: moved(ts.tanh(x)) * h)
+    nests = [[s.operation.name for s in nest if s.operation] for nest in fuse(kernels(step), 8)]
+    assert [each for each in nests if each] == [["tanh"], ["multiply"]]
+
+
+def test_every_primitive_has_a_lowering():
+    # A class whose instances choose their names has a default among its fields.
+    defaults = {Assemble: Assemble((), ())}
+    found = [defaults.get(each, each) for each in primitives()]
+    assert len(found) > 50
+    assert all(callable(lowering_of(each)) for each in found)
+    with pytest.raises(KeyError, match="unheard_of"):
+        lowering_of(SimpleNamespace(name="unheard_of"))

@@ -1,0 +1,79 @@
+"""Steps that the compiler once got wrong, or that random steps are unlikely to reach."""
+
+import functools
+
+import numpy as np
+import pytest
+
+import tinygrad_seq as ts
+from tests.compiler.agreement import assert_compiles_alike, leaf
+from tests.compiler.writer import ScaledSine, Squashed
+from tinygrad_seq.compiler import emit_nest
+
+NONLINEAR_RULES = pytest.mark.parametrize(
+    "limited", [lambda x: ts.clip_gradient(x, 0.3), Squashed()], ids=["clipped", "Function"]
+)
+
+
+@NONLINEAR_RULES
+def test_a_nonlinear_rule_on_a_const_runs_at_every_step(limited):
+    w = leaf(3)
+    assert_compiles_alike(lambda x, _: (x * limited(w), None), leaf(4, 5, 3), None, [w])
+
+
+@NONLINEAR_RULES
+def test_a_nonlinear_rule_on_a_value_without_rows_sees_the_whole_batch(limited):
+    xs = leaf(4, 5, 3), leaf(4, 3)
+    assert_compiles_alike(lambda x, _: (x[0] * limited(x[1]), None), xs, None, xs)
+
+
+def test_a_rule_that_ignores_its_gradient_counts_once_for_the_batch():
+    class Decayed(ts.Function):
+        def forward(self, x, w):
+            return x + w
+
+        def backward(self, grad, out, x, w):
+            return grad, 0.1 * w
+
+    w = leaf(3)
+    assert_compiles_alike(lambda x, _: (Decayed()(x, w), None), leaf(4, 5, 3), None, [w])
+
+
+def test_an_empty_row_passes_on_the_gradient_of_a_state_that_the_step_replaces():
+    state, xs = leaf(2, 3), ts.detach(leaf(4, 2, 3))
+    assert_compiles_alike(lambda x, h: (h, x), xs, state, [state], lengths=[4, 0])
+
+
+def test_a_sum_down_long_rows_stays_in_its_dtype(monkeypatch):
+    monkeypatch.setattr(emit_nest, "_LONG_SUM", 16)
+    xs = leaf(2, 2, 3, 17, dtype=np.float32)
+    assert_compiles_alike(lambda x, _: (x.sum(1), None), xs, None, [xs], 1e-5)
+
+
+def test_a_scatter_into_a_const_that_was_broadcast_along_the_last_axis():
+    bias, xs, ids = leaf(5, 1), ts.detach(leaf(2, 3, 5, 17)), np.array([4, 0, 4])
+    assert_compiles_alike(lambda x, _: ((x + bias)[:, ids], None), xs, None, [bias])
+
+
+def test_a_const_that_is_both_shared_and_per_row():
+    both, state = leaf(7, 7), leaf(7, 7)
+
+    def step(_, h):
+        h = ts.tanh(h @ both * both + both.T + ScaledSine()(h, both))
+        return h, h
+
+    assert_compiles_alike(step, None, state, [both, state], steps=3)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 3])
+@pytest.mark.parametrize(("length", "batch", "hidden"), [(3, 2, 530), (70, 131, 5), (4200, 1, 2)])
+def test_sizes_past_each_block(length, batch, hidden, threads, request):
+    request.addfinalizer(functools.partial(ts.set_num_threads, ts.get_num_threads()))
+    ts.set_num_threads(threads)
+    w, xs, state = leaf(2 * hidden, hidden), leaf(length, batch, hidden), leaf(batch, hidden)
+
+    def step(x, h):
+        h = ts.tanh(ts.concatenate([x, h], -1) @ w / hidden)
+        return h, h
+
+    assert_compiles_alike(step, xs, state, [w, xs, state])

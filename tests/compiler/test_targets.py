@@ -1,0 +1,65 @@
+"""Code for other processors than this one."""
+
+import llvmlite.binding as llvm
+import numpy as np
+import pytest
+
+import tinygrad_seq as ts
+from tinygrad_seq.compiler import plan, program
+from tinygrad_seq.native import jit, threads, tiles
+from tinygrad_seq.native.target import Target
+from tinygrad_seq.scan import tracing
+
+ELF_AARCH64, MACH_O_ARM64 = (18, b"\xb7\x00"), (4, b"\x0c\x00\x00\x01")
+TARGETS = {
+    Target("aarch64-unknown-linux-gnu", "generic", "+neon", 16, 32): ELF_AARCH64,
+    Target("arm64-apple-darwin", "apple-m1", "", 16, 32): MACH_O_ARM64,
+}
+
+
+@pytest.fixture(params=TARGETS, ids=lambda target: target.triple)
+def target(request):
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return request.param
+
+
+def assembly(text, target):
+    """Generate an object file, check whose it is, and return the same code as text."""
+    context = llvm.create_context()
+    module, machine = jit.optimised(text, target, context)
+    with module:
+        offset, signature = TARGETS[target]
+        assert machine.emit_object(module)[offset:].startswith(signature)
+        return machine.emit_assembly(module)
+
+
+def test_the_loops_of_an_lstm(target, monkeypatch):
+    texts = []
+
+    class NeverRun:
+        def __init__(self, text):
+            texts.append(text)
+
+        def function(self, name, arguments):
+            return lambda *arguments: None
+
+    monkeypatch.setattr(program, "host", lambda: target)
+    monkeypatch.setattr(program, "MachineCode", NeverRun)
+    monkeypatch.setattr(plan, "_plans", plan.Recent(9))
+    monkeypatch.setattr(tracing, "_compiled", plan.Recent(9))
+    layer = ts.nn.Recurrent(ts.nn.LSTMCell(5, 19))
+    with np.errstate(all="ignore"):
+        layer(np.ones((3, 2, 5)), compile=True)[0].sum().backward()
+    forward, backward = (assembly(text, target).lower() for text in texts)
+    assert "fmla" in forward
+    assert "fpcr" in backward
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_the_product(target, dtype):
+    assert "fmla" in assembly(str(tiles.emit_product(target, np.dtype(dtype))), target)
+
+
+def test_the_thread_team(target):
+    assert "yield" in assembly(str(threads.emit_team(target)), target)
