@@ -207,3 +207,16 @@ def test_graph_lists_nodes_in_order_with_the_users_lines():
     assert [each.name for each in graph.variables] == ["x", "h", None, None, None, None]
     y.backward()
     assert graph.variables[1].value == np.tanh(1)
+
+
+@pytest.mark.parametrize(
+    "fn", [lambda a, b: a + b, lambda a, b: a * b, lambda a, b: ts.where(a > 0, -a, b) ** 2]
+)
+def test_the_gradient_of_a_large_sum_equals_that_of_explicit_ones(fn):
+    random = np.random.default_rng(0)
+    inputs = [
+        ts.tensor(random.normal(size=shape), requires_grad=True) for shape in [(40, 1), (30,)]
+    ]
+    out = fn(*inputs)
+    for short, full in zip(ts.grad(out.sum(), inputs), ts.grad(out, inputs, np.ones(out.shape))):
+        np.testing.assert_allclose(short.numpy(), full.numpy(), rtol=1e-12)

@@ -35,7 +35,7 @@ class Plan:
             split_concatenations(step.graph(), self.shared, tape).outputs
         )
         self.needing = needing_gradients(step, wanted)
-        self.differentiable = [value in self.needing for value in step.ys + step.new_state]
+        self.differentiable = [value in self.needing for value in step.ys + step.state]
         self._backwards: dict[tuple[int, ...], tuple[BackwardStep, Program]] = {}
 
         everything = tuple(n for n, flag in enumerate(self.differentiable) if flag)

@@ -79,7 +79,7 @@ class Run:
             words += compiled.xs[n].words(d_xs[n])
         for n in gradients.consts:
             each = compiled.consts[n]
-            d_consts[n] = (memory.empty if each.axis is None else memory.zeros)(
+            d_consts[n] = (memory.aligned if each.axis is None else memory.zeros)(
                 each.shape, each.dtype
             )
             words.append(address(d_consts[n]))

@@ -18,8 +18,9 @@ from tinygrad_seq.autograd.operation import Keeps, Operation, Shape
 from tinygrad_seq.autograd.place import Scope, caller, line_of
 from tinygrad_seq.autograd.tensor import Tensor, WeakTensor, wrap
 from tinygrad_seq.compiler.graph import Graph, Step, Value, ValueType, evaluate, result_type
+from tinygrad_seq.compiler.structure import empty_prefix
 from tinygrad_seq.errors import CompileError
-from tinygrad_seq.ops.gradient_flow import HOLD, IDENTITY
+from tinygrad_seq.ops.gradient_flow import CLIP_GRADIENT, HOLD, IDENTITY
 
 MAX_OPERATIONS = 5_000
 _index = attrgetter("index")
@@ -71,15 +72,16 @@ class Trace:
         self.recording = thread.mode.recording
         self.finished = False
         self.refusal: Refusal | None = None
-        self.structure: list[Hashable] = []  # an entry for each value
+        self.prefix = empty_prefix()
         self.consts: list[Value] = []
         self.const_tensors: list[Tensor] = []
         self.const_by_id: dict[int, Value] = {}
         self.keys: list[Value] = []
 
     def input(self, role: str, type: ValueType, needs_gradient: bool = False) -> Value:
-        self.structure.append((role, type, needs_gradient and self.recording))
-        return Value(self, len(self.structure) - 1, type, None, ())
+        entry, before = (role, type, needs_gradient and self.recording), self.prefix
+        self.prefix = before.following.get(entry) or before.extend(entry, type)
+        return Value(self, before.length, type, None, ())
 
     def placeholder(self, role: str, tensor: Tensor, shape: Shape) -> Tensor:
         if type(tensor.array) is Value:
@@ -122,38 +124,49 @@ class Trace:
 
     def intercept(self, operation: Operation, inputs: Sequence[Tensor], mode: Mode) -> Value | None:
         """The placeholder for an operation's result, or None if it is to run now."""
+        for tensor in inputs:
+            if type(tensor.array) is Value and tensor.array.trace is self:
+                break
+        else:
+            if self.parent is not None:
+                return self.parent.intercept(operation, inputs, mode)
+            # Run once, an operation sees the sum of all steps' gradients. That suits a linear rule.
+            may_not_suit = operation is CLIP_GRADIENT or type(operation) is UserOperation
+            if not (may_not_suit and mode.recording and any(t.requires_grad for t in inputs)):
+                return None
+        if type(operation) is UserOperation:
+            return self._function(operation, inputs, mode)
         values = []
         for tensor in inputs:
             array = tensor.array
-            if type(array) is Value and array.trace is self and tensor.node is None:
-                values.append(array)
-        if len(values) < len(inputs):
-            if not values and not any(map(self._owns, inputs)):
-                return self.parent.intercept(operation, inputs, mode) if self.parent else None
-            values = list(map(self.value, inputs))
-        if type(operation) is UserOperation:
-            return self._function(operation, inputs, mode)
+            is_ours = type(array) is Value and array.trace is self and tensor.node is None
+            values.append(array if is_ours else self.value(tensor))
         value = self.add(operation, values, mode)
         return self.add(HOLD, [value], mode) if self.recording and not mode.recording else value
 
-    def _owns(self, tensor: Tensor) -> bool:
-        return type(tensor.array) is Value and tensor.array.trace is self
-
     def add(self, operation: Operation, inputs: list[Value], mode: Mode) -> Value:
-        structure = self.structure
-        index = len(structure)
-        if index > MAX_OPERATIONS:
-            self.refuse(f"has more than {MAX_OPERATIONS} values", "do its inner loops with arrays")
-        value = Value(self, index, result_type(operation, inputs), operation, inputs)
+        before, entry = self.prefix, (operation, *map(_index, inputs))
+        after = before.following.get(entry)
+        if after is None:
+            if before.length > MAX_OPERATIONS:
+                self.refuse(
+                    f"has more than {MAX_OPERATIONS} values", "do its inner loops with arrays"
+                )
+            after = before.extend(entry, result_type(operation, inputs))
+        self.prefix = after
+        value = Value(self, before.length, after.type, operation, inputs)  # type: ignore[arg-type]
         # Above this frame are at least `intercept`, `apply` and the function that called that.
         value.source, value.scope = mode.source or caller(5), mode.scope
-        structure.append((operation, *map(_index, inputs)))
         return value
 
-    def _function(self, operation: UserOperation, inputs: Sequence[Tensor], mode: Mode) -> Value:
+    def _function(
+        self, operation: UserOperation, inputs: Sequence[Tensor], mode: Mode
+    ) -> Value | None:
+        arrays = [tensor.array for tensor in inputs]
+        is_const = Value not in map(type, arrays)
         recording, self.recording = self.recording, False  # one HOLD below covers all of forward
         try:
-            result = operation.evaluate(*inputs)
+            result = wrap(operation.forward(*arrays)) if is_const else operation.evaluate(*inputs)
         finally:
             self.recording = recording
         held = self.add(HOLD, [self.value(result)], mode)
@@ -169,6 +182,8 @@ class Trace:
         rule = Graph(given + inner.consts, list(found.values()))
         closed_over = [self.value(tensor) for tensor in inner.const_tensors]
         inner.finish()
+        if is_const and type(result.array) is not Value and rule.is_linear_in(given[0]):
+            return None
         custom = CustomGradient(operation.name, rule, tuple(found))
         return self.add(custom, [held, *arguments, *closed_over], mode)
 
@@ -184,7 +199,7 @@ class Trace:
     def finish(self) -> None:
         # Values point to their trace, so the trace lets go of them, and of the user's tensors.
         self.finished = True
-        del self.structure, self.consts, self.const_tensors, self.const_by_id, self.keys
+        del self.prefix, self.consts, self.const_tensors, self.const_by_id, self.keys
 
 
 class Traced(NamedTuple):
@@ -208,7 +223,7 @@ def trace_step(step: Callable[..., Any], xs: list[Tensor], state: list[Tensor]) 
         ys, new_state = list(map(trace.output, ys)), list(map(trace.output, new_state))
         if trace.refusal is not None:
             raise trace.refusal
-        structure = (tuple(trace.structure), len(ys), *map(_index, ys + new_state))
+        structure = (trace.prefix, len(ys), *map(_index, ys + new_state))
         traced = Step(x_values + trace.keys, state_values, trace.consts, ys, new_state)
         return Traced(traced, len(trace.keys), trace.const_tensors, structure, mode.scope)
     finally:

@@ -72,7 +72,11 @@ def _take(size: int) -> np.ndarray:
 
 def aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """An uninitialised array that starts on a cache line."""
-    lease = Lease(math.prod(shape) * dtype.itemsize)
+    size = math.prod(shape) * dtype.itemsize
+    if size < POOLED_FROM:
+        block = np.empty(size + ALIGNMENT, np.uint8)
+        return np.ndarray(shape, dtype, block, -address(block) % ALIGNMENT)
+    lease = Lease(size)
     lease.__array_interface__ = {  # type: ignore[attr-defined]
         "data": (lease.address, False),
         "shape": shape,

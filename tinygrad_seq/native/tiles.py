@@ -110,18 +110,20 @@ def _emit_tile(module: Module, vector: Type, rows: int, vectors: int) -> Functio
     # A small tile has too few sums to keep the processor busy, so it splits each one.
     splits = min(4, -(-_CHAINS // len(places)))
     sums = [{at: Variable(code.constant(vector, 0)) for at in places} for _ in range(splits)]
+    has_spare_loads = rows > 3  # arithmetic, not loading, sets the pace
     left_rows = [left + given.left_row * row for row in range(rows)]
 
     def accumulate(k: Register, into: dict[tuple[int, int], Variable]) -> None:
         right_row, left_offset = right + k * given.right_row, k * given.left_column
-        code.prefetch(upcoming + k * given.right_row, level=2)
+        if has_spare_loads:
+            code.prefetch(upcoming + k * given.right_row, level=2)
         weights = [code.load(vector, right_row + column * size) for column in range(vectors)]
         for row in range(rows):
             value = code.load(vector.times(0), left_rows[row] + left_offset).splat(vector.lanes)
             for column, weight in enumerate(weights):
                 into[row, column].value = value.times_plus(weight, into[row, column].value)
 
-    for row, column in places if rows > 2 else ():
+    for row, column in places if has_spare_loads else ():
         code.prefetch(out + given.out_row * row + column * size)
     whole = depth - depth % splits
     with code.loop(0, whole, splits) as k:

@@ -1,0 +1,63 @@
+import copy
+
+import numpy as np
+import pytest
+
+import tinygrad_seq as ts
+from tinygrad_seq import nn
+from tinygrad_seq.scan.stream import Stepper
+
+XS = np.random.default_rng(0).normal(size=(6, 3, 4)).astype(np.float32)
+
+
+def test_a_step_is_traced_at_the_first_call_only(capsys):
+    def step(x, h):
+        print("traced")
+        return h + x, h + x
+
+    stepper = Stepper(step, np.zeros((3, 4), np.float32))
+    ys = [stepper(XS[0])]
+    assert "traced" in capsys.readouterr().out
+    ys += [stepper(x) for x in XS[1:]]
+    assert capsys.readouterr().out == ""
+    np.testing.assert_allclose(ys, XS.cumsum(0), atol=1e-6)
+
+
+def test_draws_are_those_of_a_scan():
+    def step(x, h):
+        h = h + x * ts.random.normal(x.shape)
+        return {"h": h}, h
+
+    ts.seed(3)
+    expected, _ = ts.scan(step, XS, ts.zeros((3, 4)))
+    ts.seed(3)
+    stepper = Stepper(step, ts.zeros((3, 4)))
+    np.testing.assert_array_equal([stepper(x)["h"] for x in XS], expected["h"].numpy())
+
+
+def test_a_bad_id_leaves_the_state_as_it_was():
+    table = ts.tensor(XS[:, 0])
+    stepper = Stepper(lambda ids, h: (h, h + ts.embedding(table, ids)), ts.zeros((2, 4)))
+    stepper(np.array([0, 1]))
+    with pytest.raises(IndexError, match="embedding id 6"):
+        stepper(np.array([2, 6]))
+    np.testing.assert_array_equal(stepper.state, XS[:2, 0])
+
+
+def test_the_input_may_change_its_dtype_and_a_copy_goes_its_own_way():
+    layer = nn.Recurrent(nn.GRUCell(4, 5))
+    expected = layer(XS)[0].numpy()
+    stream = layer.stream(3)
+    stream(XS[0])
+    stream(XS[1].astype(np.float64))
+    twin = copy.copy(stream)
+    for each in (stream, twin):
+        np.testing.assert_allclose([each(x) for x in XS[2:]], expected[2:], atol=1e-6)
+
+
+def test_an_impure_step_warns_once_and_runs_in_python():
+    stepper = Stepper(lambda x, h: (h, h + x if x.sum() > 0 else h), ts.zeros(2))
+    with pytest.warns(ts.NotCompiledWarning):
+        stepper(np.ones(2, np.float32))
+    stepper(-np.ones(2, np.float32))
+    np.testing.assert_array_equal(stepper.state, [1, 1])
