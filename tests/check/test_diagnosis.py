@@ -14,8 +14,7 @@ from tests.check.random_cells import random_case
 from tests.ops.table import TABLE
 from tinygrad_seq import nn
 from tinygrad_seq.autograd.backward import SparseGradient
-from tinygrad_seq.autograd.mode import thread
-from tinygrad_seq.autograd.operation import Compound, apply_compound
+from tinygrad_seq.scan.compiled import CompiledScan
 
 X, XS = normal(3, 4), normal(4, 2, 3)
 PRIMITIVES = [row for row in TABLE if row.primitive is not None and row.differentiable]
@@ -218,24 +217,18 @@ def test_a_rule_that_cannot_be_differentiated_again():
     assert [cause.operation for cause in report.causes] == ["Custom"]
 
 
-def test_a_compiled_gradient_that_differs_from_the_rules_is_blamed_on_the_compiler():
-    class FaultySine(Compound):
-        name = "scan"
+def test_a_compiled_gradient_that_differs_from_the_rules_is_blamed_on_the_compiler(monkeypatch):
+    right = CompiledScan.backward
 
-        def forward(self, x):
-            return [np.sin(x)]
+    def wrong(*args):
+        return [None if grad is None else 1.01 * grad for grad in right(*args)]
 
-        def backward(self, grads, x):
-            return [1.01 * grads[0] * np.cos(x)]
-
-        def carries_gradient(self, index):
-            return True
-
-    def fn(x):
-        return ts.sin(x) if thread.mode.observers else apply_compound(FaultySine(), [x])
-
-    (cause,) = failure(fn, X).causes
+    monkeypatch.setattr(CompiledScan, "backward", wrong)
+    layer = nn.GRU(3, 2)
+    assert ts.gradcheck(layer, XS, compile=False).passed
+    (cause,) = failure(lambda xs: layer(xs), XS).causes
     assert cause.kind == "compiler" and "compile=False" in cause.text
+    assert "layer(xs)" in cause.line.text
 
 
 def test_the_report_is_a_table_whose_names_stay_text():

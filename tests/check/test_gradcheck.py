@@ -274,8 +274,14 @@ def test_bad_arguments():
         ts.gradcheck(ts.ones(2))
     with pytest.raises(ValueError, match="order of 1 or more"):
         ts.gradcheck(ts.tanh, X, order=0)
+
+
+def test_a_mask_given_as_floats():
+    mask = 1.0 * (X > 0)
+    report = ts.gradcheck(lambda x, mask: ts.mse_loss(x, 2 * X, mask), X, mask)
+    assert statuses(report) == {"x": "ok", "mask": "unused"}
     with pytest.raises(ValueError, match="had moved mask"):
-        ts.gradcheck(lambda mask: ts.scan(lambda x, h: (x, h), XS, None, mask=mask), XS[..., 0] * 0)
+        ts.gradcheck(lambda x, mask: ts.mse_loss(x * mask, 2 * X, mask), X, mask)
 
 
 def test_a_step_that_does_not_compile_warns_once():

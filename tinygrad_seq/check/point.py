@@ -93,7 +93,10 @@ class Point:
         """Whether the leaf reaches the outputs, through the graph or around it."""
         if leaf in self.connected:
             return leaf.value.size > 0
-        return not _same(self.evaluate(leaf, nudged(leaf.value, self.random)), self.outputs)
+        try:
+            return not _same(self.evaluate(leaf, nudged(leaf.value, self.random)), self.outputs)
+        except ValueError:  # a mask given as floats, which must stay 0 or 1
+            return False
 
     def check(self, leaf: Leaf) -> Outcome:
         """Compare one leaf's gradient with finite differences."""

@@ -66,7 +66,7 @@ _NOTES = {
     "derivative. The gradient is right at a random point nearby.",
     "unresolved": "unresolved: no step gives a steady finite difference, as in a chaotic "
     "recurrence. Each operation's rule was checked alone instead, and is right.",
-    "unused": "unused: the outputs do not depend on it.",
+    "unused": "unused: the outputs do not depend on it, or it cannot vary, as a mask cannot.",
 }
 
 

@@ -7,18 +7,18 @@ import random
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 
 from tinygrad_seq import nn
-from tinygrad_seq.autograd.place import is_ours
 from tinygrad_seq.autograd.tensor import Tensor
+from tinygrad_seq.scan.reading import is_library, lineage, mentions
 
 # The search is for a model, so it passes by what looks like a data set or another library.
 MAX_ITEMS = 4096
-MAX_DEPTH = 16
+MAX_DEPTH = 6  # in functions and other objects; modules and containers do not count
 _PLAIN = (str, bytes, int, float, type(None), np.ndarray, np.generic, type, ModuleType)
 
 
@@ -47,7 +47,8 @@ class Surroundings:
             self._seen[id(value)] = value
             self._remember(path, value, in_module)
             in_module = isinstance(value, nn.Module) or (in_module and _is_container(value))
-            queue += [(*child, depth + 1, in_module) for child in _children(path, value, in_module)]
+            depth += not (in_module or _is_container(value))
+            queue += [(*child, depth, in_module) for child in _children(path, value, in_module)]
 
     def restore(self) -> None:
         """Undo whatever has happened to them since."""
@@ -111,8 +112,10 @@ def _children(path: str, value: Any, in_module: bool) -> Iterator[tuple[str, Any
     elif not isinstance(value, Tensor):
         for name, item in getattr(value, "__dict__", {}).items():
             yield prefix + name, item
-        for method in ("forward", "begin", "__call__"):
-            yield path, getattr(type(value), method, None)
+        if callable(value):
+            own: type = type(value)
+            for kind in lineage(own).users:
+                yield from ((prefix + name, member) for name, member in vars(kind).items())
 
 
 def _variables(function: FunctionType) -> Iterator[tuple[str, Any]]:
@@ -123,17 +126,11 @@ def _variables(function: FunctionType) -> Iterator[tuple[str, Any]]:
             yield name, cell.cell_contents
     yield from zip(code.co_varnames[: code.co_argcount][::-1], (function.__defaults__ or ())[::-1])
     yield from (function.__kwdefaults__ or {}).items()
-    if not is_ours(code.co_filename):
-        names = list(_names(code))
-        for name in names:
+    if not is_library(function.__globals__.get("__name__")):
+        mentioned = mentions(code)
+        for name in mentioned.globals:
             value = function.__globals__.get(name)
             yield name, value
             if isinstance(value, (ModuleType, type)):  # as in `settings.model`
-                yield from ((f"{name}.{each}", vars(value).get(each)) for each in names)
-
-
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names(constant)
+                for each in sorted(mentioned.names):
+                    yield f"{name}.{each}", vars(value).get(each)
