@@ -50,9 +50,15 @@ class Line(NamedTuple):
     number: int
     text: str
 
+    @property
+    def place(self) -> str:
+        """The file and the number; in a notebook, the cell in place of its temporary file."""
+        shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+        cell = shell and shell.compile.format_code_name(self.filename)
+        return f"{' '.join(cell) if cell else self.filename}:{self.number}"
+
     def __str__(self) -> str:
-        where = f"{self.filename}:{self.number}"
-        return f"{where}: {self.text}" if self.text else where
+        return f"{self.place}: {self.text}" if self.text else self.place
 
 
 def line_of(source: Source) -> Line:

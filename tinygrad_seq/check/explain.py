@@ -50,11 +50,12 @@ def explain(step_or_layer: Any, xs: Any, state: Any = None, **scan_options: Any)
     start = next_order()
     try:
         with collecting() as scans, private_stream(*get_state()), override(observers=()):
-            if not isinstance(step_or_layer, Module):
-                scan(step_or_layer, xs, state, **options)
+            if isinstance(step_or_layer, Cell):
+                Recurrent(step_or_layer)(xs, state, **options)
+            elif isinstance(step_or_layer, Module):
+                step_or_layer(xs, state, **options)
             else:
-                is_cell = isinstance(step_or_layer, Cell)
-                (Recurrent(step_or_layer) if is_cell else step_or_layer)(xs, state, **options)
+                scan(step_or_layer, xs, state, **options)
     except CompileError as error:
         return Explanation(f"Not compiled, because {error}", False, [])
     sections, graphs = [], []
@@ -116,9 +117,8 @@ def _stage(stage: Stage) -> list[str]:
             for nest in stage
         ]
     if isinstance(stage, Product):
-        return [
-            f"product with a shared {list(stage.matrix.shape)} matrix{', plus a sum' * bool(stage.addend)}"
-        ]
+        addend = ", plus a sum" if stage.addend else ""
+        return [f"product with a shared {list(stage.matrix.shape)} matrix{addend}"]
     return [f"gradient of a shared {list(stage.target.shape)} matrix, as one tall product"]
 
 

@@ -67,6 +67,6 @@ class Arrangement:
         return allocate((length, *self.shape), self.dtype)
 
     def words(self, steps: np.ndarray) -> tuple[int, int, int]:
-        """How a loop is given a (time, ...) array: its address, and its strides for time and rows."""
+        """What a loop is told of a (time, ...) array: its address, and time and row strides."""
         strides = steps.strides
         return memory.address(steps), strides[0], 0 if self.rows == 1 else strides[1]

@@ -262,6 +262,7 @@ class _JobEmitter:
                 )
 
             left, left_row = operand(kernel.left)
+            sizes: tuple[Any, ...]
             if isinstance(kernel, Product):
                 depth, columns = kernel.matrix.shape
                 packed = tiles.panels(code.module.target, kernel.matrix.dtype, depth, columns)

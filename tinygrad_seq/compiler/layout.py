@@ -36,7 +36,7 @@ class Job(NamedTuple):
     """Some rows over some steps, for one thread. A record is one row at one step.
 
     Records are in order of step. Rows are sorted longest first, so those that are still running at
-    a step fill the first slots. The last four fields are offsets of tables, from the segment's start.
+    a step fill the first slots. The last four fields are offsets of tables within the segment.
     """
 
     slots: Any

@@ -104,7 +104,7 @@ class Compiled(NamedTuple):
 
 
 class Recent:
-    """A cache that forgets what has gone unused the longest. Whoever holds an entry keeps it alive."""
+    """A cache that forgets what has gone unused the longest. An entry in use lives on."""
 
     def __init__(self, size: int) -> None:
         self.size = size

@@ -21,7 +21,7 @@ class Run:
         self.allocate = memory.zeros if has_gaps else memory.empty
 
     def bind(self, xs: list[Any], state: list[Any], consts: list[Any]) -> Launch:
-        """Make the arrays that forward reads and writes. Ports come in the order that `Plan` set."""
+        """Make the arrays that forward reads and writes. Their order is set by `Plan`."""
         compiled = self.compiled
         self.inputs = []  # kept alive, since the loops hold only addresses
         self.ys = []

@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -70,7 +70,8 @@ def _cuts(start: int, stop: int, longest: int) -> list[tuple[int, int]]:
 
 def _segment(jobs: list[tuple[np.ndarray, np.ndarray, np.ndarray]]) -> Segment:
     """From each job's rows, their lengths in falling order, and their (step, slot) times."""
-    headers, tables = [], []
+    headers: list[Any] = []
+    tables = []
     words, records = len(jobs) * len(Job._fields), 0
     for rows, lengths, times in jobs:
         steps = int(lengths[0]) if len(lengths) else 0
@@ -153,7 +154,7 @@ def schedule(
     threads: int,
 ) -> Schedule:
     """Divide a scan with at least one real step. `mask` is (length, rows), or None for all true."""
-    make = _dense_schedule if mask is None else _schedule
+    make: Any = _dense_schedule if mask is None else _schedule
     return make(length, rows, mask, reverse, checkpoint, work, threads)
 
 

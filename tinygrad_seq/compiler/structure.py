@@ -34,7 +34,7 @@ _known = _Known()
 
 
 def empty_prefix() -> Prefix:
-    """Where a trace starts. Once the trie is large it starts afresh, which compiles nothing anew."""
+    """Where a trace starts. A trie that has grown large is dropped; machine code is not."""
     global _known
     if _known.count > MAX_PREFIXES:
         _known = _Known()

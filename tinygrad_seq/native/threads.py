@@ -27,8 +27,8 @@ from tinygrad_seq.native.values import BOOL, INT, INT32, POINTER, Register
 MAX_THREADS = 256
 WATCH_SECONDS = 500e-6
 
-# A mailbox is a state, a task and its arguments, on cache lines of its own. Mailbox 0 belongs to the
-# caller, and its state says whether a call is under way.
+# A mailbox is a state, a task and its arguments, on cache lines of its own. Mailbox 0 belongs to
+# the caller, and its state says whether a call is under way.
 _MAILBOX_BYTES = 128
 _IDLE, _POSTED, _RUNNING = range(3)
 

@@ -26,7 +26,7 @@ _CHAINS = 8  # independent sums that it takes to hide the latency of multiply-ad
 
 
 class Multiplication(NamedTuple):
-    """The arguments of `multiply`. The right matrix is read in whole vectors, past its last column."""
+    """The arguments of `multiply`. `right` is read in whole vectors, past its last column."""
 
     left: Any
     right: Any
@@ -233,8 +233,8 @@ def _emit_pack(module: Module, vector: Type) -> None:
         squares = whole.choose(given.depth - given.depth % lanes, 0)
         with code.loop(0, squares, lanes) as k:
             square = [code.load(vector, source(k, column + lane)) for lane in range(lanes)]
-            for lane, row in enumerate(_transposed(square)):
-                code.store(row, packed(k, column) + given.packed_row * lane)
+            for down, row in enumerate(_transposed(square)):
+                code.store(row, packed(k, column) + given.packed_row * down)
         with code.loop(squares, given.depth) as k:
             code.store(code.constant(vector, 0), packed(k, column))
             with code.loop(0, (last - column).at_most(lanes)) as lane:

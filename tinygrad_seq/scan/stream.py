@@ -108,8 +108,8 @@ class Stepper:
     def _first_step(self, x: Any) -> Any:
         """Compile for an input like `x`, or else run the step in Python."""
         call = checked(self.step, tree_map(lambda leaf: leaf[None], x), self.state)
-        prepared = self._compiles and attempt(lambda: prepare(call), call, None)
-        if not prepared:
+        prepared = attempt(lambda: prepare(call), call, None) if self._compiles else None
+        if prepared is None:
             y, state = call.step([as_leaf(leaf) for leaf in flatten(x)[0]], call.state)
             self._compiles = False
             self._unbind()

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any
+from unicodedata import east_asian_width
 
 import numpy as np
 
@@ -95,7 +97,7 @@ def plot_gates(
             axis.get_major_locator().set_params(integer=True, min_n_ticks=1)
         if texts is not None:
             every = -(-len(texts) // MAX_LABELS)
-            rotation = 90 if max(map(len, texts)) > 2 else 0
+            rotation = 90 if _would_collide(texts[::every], panel) else 0
             style = _as_text("".join(texts))
             panel.set_xticks(
                 range(0, len(texts), every), texts[::every], rotation=rotation, **style
@@ -196,3 +198,11 @@ def _as_text(text: str) -> dict[str, Any]:
                 families.append(font.name)
                 missing -= covered
     return {"fontfamily": families, "parse_math": False, "usetex": False}
+
+
+def _would_collide(labels: list[str], panel: Any) -> bool:
+    """Whether level labels would touch. Turned ones are harder to read: 三 looks like 川."""
+    ems = [sum(1 if east_asian_width(c) in "WF" else 0.65 for c in label) for label in labels]
+    font = panel.xaxis.get_major_ticks(1)[0].label1.get_size()
+    room = panel.get_position().width * panel.figure.get_figwidth() * 72 / len(labels)
+    return any((left + right) / 2 * font > room for left, right in pairwise(ems))

@@ -1,0 +1,23 @@
+# Each target makes its own virtual environment, and needs only Python 3.11 or later.
+PYTHON ?= python3
+
+.PHONY: demo test bench stress
+
+demo: .venv-examples/ready
+	.venv-examples/bin/python examples/char_model.py $(ARGS)
+
+test: .venv-test/ready
+	.venv-test/bin/python -m pytest $(ARGS)
+
+bench: .venv-bench/ready
+	.venv-bench/bin/python -m benchmarks $(ARGS)
+
+stress: .venv-test/ready
+	.venv-test/bin/python -m tests.stress
+	.venv-test/bin/python -m tests.compiler.differential --steps 5000
+
+.PRECIOUS: .venv-%/ready
+.venv-%/ready: pyproject.toml
+	$(PYTHON) -m venv .venv-$*
+	.venv-$*/bin/python -m pip install --quiet --editable ".[$*]"
+	touch $@
