@@ -40,6 +40,7 @@ TITLES = {
     "stream": "One step of a stream",
     "eager": "One eager operation, forward and backward",
     "ragged": "Lengths uniform in 1 to T, forward and backward, against packed sequences",
+    "to_torch": "A PyTorch model around one of our cells, forward and backward, against its twin",
     "memory": "Peak memory, forward and backward",
 }
 
@@ -83,6 +84,8 @@ def suite_cases(suite, shapes=None):
             return grid("forward", ("LSTM", "GRU"), first_four, onnx)
         case "ragged":
             return grid("ragged", ("LSTM", "GRU"), ("small", "long", "medium"), torch, 3.0)
+        case "to_torch":
+            return grid("hosted", ("LayerNormLSTM",), ("small",), torch, 2.0)
         case "training":  # `inputs` is the vocabulary, and the embedding is as wide as the layers
             return [
                 Case(suite, "training", "LSTM", Shape(50, 50, 65, 128), torch, 1.5, "characters"),

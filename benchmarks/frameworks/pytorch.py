@@ -76,24 +76,24 @@ def differentiated(forward, parameters, layout=lambda grad: grad, unpack=lambda 
     return run, results
 
 
+def unrolled(case, parameters, xs, **context):
+    """The outputs of the case's cell, from a Python loop."""
+    step, inputs, state = CELLS[case.cell](LIBRARY, parameters, xs, case.shape.hidden, **context)
+    ys = []
+    # With x[t] in place of unbind, each step's gradient would be a whole sequence.
+    for x in zip(*(each.unbind() for each in inputs)):
+        y, state = step(x, state)
+        ys.append(y)
+    return torch.stack(ys)
+
+
 def gradients(case, arrays):
     xs = torch.tensor(arrays["xs"])
     context = {name: torch.tensor(array) for name, array in arrays["context"].items()}
 
     def loop():
         parameters = leaves(arrays["parameters"])
-
-        def forward():
-            cell = CELLS[case.cell]
-            step, inputs, state = cell(LIBRARY, parameters, xs, case.shape.hidden, **context)
-            ys = []
-            # With x[t] in place of unbind, each step's gradient would be a whole sequence.
-            for x in zip(*(each.unbind() for each in inputs)):
-                y, state = step(x, state)
-                ys.append(y)
-            return torch.stack(ys)
-
-        return differentiated(forward, parameters)
+        return differentiated(lambda: unrolled(case, parameters, xs, **context), parameters)
 
     def fused():
         layer, parameters = built_in(case.cell, arrays["parameters"])
@@ -103,6 +103,25 @@ def gradients(case, arrays):
     if case.suite == "memory":  # threads hardly change it, and the loop needs more
         return dict([next(iter(jobs.items()))])
     return jobs | on_each_thread_count("loop", loop)
+
+
+def host(arrays, recurrent, parameters):
+    """`run` and `results` for a PyTorch model: a linear layer, `recurrent`, and another."""
+    xs, outer = torch.tensor(arrays["xs"]), leaves(arrays["host"])
+
+    def forward():
+        ys = recurrent(functional.linear(xs, outer["before.W"], outer["before.b"]))
+        return functional.linear(ys, outer["after.W"], outer["after.b"])
+
+    return differentiated(forward, parameters | outer)
+
+
+def hosted(case, arrays):
+    def build():
+        parameters = leaves(arrays["parameters"])
+        return host(arrays, functools.partial(unrolled, case, parameters), parameters)
+
+    return on_each_thread_count("loop", build)
 
 
 def ragged(case, arrays):

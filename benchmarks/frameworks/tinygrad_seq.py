@@ -5,7 +5,7 @@ import numpy as np
 import tinygrad_seq as ts
 from benchmarks.cases import GATES
 from benchmarks.frameworks import CHAIN, Job, gradient_call
-from tinygrad_seq import cells, nn, optim
+from tinygrad_seq import cells, interop, nn, optim
 
 VERSION = ts.__version__
 SOURCE_LENGTH = 20
@@ -62,6 +62,20 @@ def ragged(case, arrays):
     random = np.random.default_rng(1)
     arrays["lengths"] = random.integers(1, case.shape.time, case.shape.batch, endpoint=True)
     return gradients(case, arrays, lengths=arrays["lengths"])
+
+
+def hosted(case, arrays):
+    # PyTorch's layers run in this process on its default threads, which then compete with ours.
+    from benchmarks.frameworks.pytorch import host
+
+    layer, _ = problem(case, arrays)
+    _, _, n_in, hidden = case.shape
+    arrays["host"] = {}
+    for name, linear in (("before", nn.Linear(n_in, n_in)), ("after", nn.Linear(hidden, n_in))):
+        arrays["host"] |= {f"{name}.W": linear.W.numpy().T.copy(), f"{name}.b": linear.b.numpy()}
+    module = interop.to_torch(layer)
+    parameters = dict(module.cell.named_parameters())
+    return {"default": Job(*host(arrays, lambda xs: module(xs)[0], parameters))}
 
 
 def forward(case, arrays):

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import tinygrad_seq as ts
-from tests.nn.torch_weights import load_torch_state
 from tinygrad_seq import nn
+from tinygrad_seq.interop import load_torch_state
 from tinygrad_seq.tree import flatten
 
 pytestmark = [pytest.mark.peer, pytest.mark.filterwarnings("ignore:LSTM with projections")]

@@ -1,0 +1,57 @@
+"""Each row of the operation table, exported and run in ONNX Runtime."""
+
+import numpy as np
+import pytest
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+import tinygrad_seq as ts
+from tests.interop.onnx_helpers import Model, assert_same, exported, run
+from tests.ops.table import TABLE
+from tinygrad_seq import interop
+from tinygrad_seq.interop.onnx.primitives import RULES
+from tinygrad_seq.ops.gathering import ScatterAdd
+
+NOT_COVERED = ("scatter_add", "assemble", "uniform")
+
+
+def uncovered_in(row):
+    drawn = row.name.removeprefix("random.") in ("uniform", "normal", "bernoulli", "categorical")
+    return drawn or row.name in NOT_COVERED
+
+
+def test_the_docs_list_what_is_covered(request):
+    page = (request.config.rootpath / "docs" / "onnx.md").read_text(encoding="utf-8")
+    listed = page.partition("## Primitives")[2].partition("\n## ")[0]
+    rows = [line.split("|")[2] for line in listed.splitlines() if "| `" in line]
+    assert sorted(" ".join(rows).replace("`", " ").split()) == sorted(RULES)
+
+
+@pytest.mark.peer
+@pytest.mark.parametrize("row", [row for row in TABLE if not uncovered_in(row)], ids=str)
+@settings(max_examples=5, phases=["generate"])
+@given(data=st.data())
+def test_each_operation(row, data, tmp_path_factory):
+    case = data.draw(row.cases)
+    arrays = [np.asarray(each) for each in case.operands(np.float32)]
+    assume(all(each.size for each in arrays))
+    model = Model(lambda _, operands: row.function(*operands, **case.options))
+    session = exported(model, arrays, tmp_path_factory.mktemp("onnx"), axes=())
+    assert_same(run(session, arrays), model([ts.tensor(each) for each in arrays]))
+
+
+@pytest.mark.peer
+@pytest.mark.parametrize("name", ["expm1", "log1p", "softplus", "logsigmoid"])
+def test_composed_functions_keep_their_accuracy(name, tmp_path):
+    x = np.array([-np.inf, -60, -0.9, -1e-4, -1e-12, 0, 1e-12, 1e-4, 0.4, 60, np.inf], np.float32)
+    model = Model(lambda _, x: getattr(ts, name)(x))
+    (found,) = run(exported(model, np.ones(2, np.float32), tmp_path, axes=("batch",)), x)
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_allclose(found, model(x).numpy(), rtol=2e-6)
+
+
+@pytest.mark.peer
+def test_another_primitive_is_named(tmp_path):
+    model = Model(lambda _, x: ScatterAdd(0, 3)(x, ts.tensor([0, 0])))
+    with pytest.raises(interop.ExportError, match=r"primitive scatter_add, at .*ScatterAdd"):
+        interop.to_onnx(model, np.ones(2, np.float32), tmp_path / "model.onnx")

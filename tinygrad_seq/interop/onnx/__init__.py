@@ -1,0 +1,13 @@
+"""Export to ONNX, with free time and batch axes.
+
+A module's Python sees plain numbers for its sizes, so one trace would bake them in. The module is
+therefore traced at several sizes, and the traces are merged:
+
+    signature   the graph's inputs, and which of their axes are free
+    recording   one call on placeholders, with its scans unrolled
+    loops       each scan rolled up again into one node
+    primitives  the ONNX operators for each of our primitives
+    draft       the ONNX nodes of one trace, with its constants kept apart
+    sizes       the constants that differ between drafts, as formulas of the sizes
+    export      all of these in turn, and a last check on numbers
+"""

@@ -1,0 +1,196 @@
+"""The ONNX operators for each primitive.
+
+A rule takes the draft, the node, and the names of its inputs, and returns the name of its result.
+It writes sizes as the plain numbers that they were in this trace: `sizes` frees them afterwards.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from tinygrad_seq.compiler.graph import Value
+
+if TYPE_CHECKING:
+    from tinygrad_seq.interop.onnx.draft import Draft
+
+Rule = Callable[..., str]
+BEFORE_THE_START = np.iinfo(np.int64).min
+
+
+def _plain(operator: str) -> Rule:
+    return lambda draft, node, *inputs: draft.add(operator, *inputs)
+
+
+def _same(draft: Draft, node: Value, x: str, *ignored: str) -> str:
+    return x
+
+
+def _bitwise(operator: str) -> Rule:
+    return lambda draft, node, *inputs: draft.add(
+        operator if node.dtype == bool else f"Bitwise{operator}", *inputs
+    )
+
+
+def _power(draft: Draft, node: Value, x: str) -> str:
+    exponent = node.operation.exponent
+    if exponent == 2:
+        return draft.add("Mul", x, x)
+    return draft.add("Pow", x, draft.number(exponent, node))
+
+
+def _remainder(draft: Draft, node: Value, a: str, b: str) -> str:
+    if node.dtype.kind != "f":
+        return draft.add("Mod", a, b)
+    # For floats, ONNX has only C's remainder, which takes the sign of `a`.
+    rest, zero = draft.add("Mod", a, b, fmod=1), draft.number(0, node)
+    opposed = draft.add("Less", draft.add("Mul", rest, draft.add("Sign", b)), zero)
+    return draft.add("Where", opposed, draft.add("Add", rest, b), rest)
+
+
+def _floor_divide(draft: Draft, node: Value, a: str, b: str) -> str:
+    whole = draft.add("Div", draft.add("Sub", a, _remainder(draft, node, a, b)), b)
+    return draft.add("Round", whole) if node.dtype.kind == "f" else whole
+
+
+# ONNX has neither expm1 nor log1p. Near 0, rounding u = exp(x) or u = 1 + x loses most of x. But
+# (u − 1) / log(u) changes slowly there, so its value at the rounded u is still right.
+
+
+def _near_zero(draft: Draft, node: Value, x: str, u: str, top: str, bottom: str) -> str:
+    """`x * top / bottom` near 0, and `top` elsewhere."""
+    near = draft.add("Less", draft.add("Abs", x), draft.number(0.5, node))
+    result = draft.add("Where", near, draft.add("Mul", x, draft.add("Div", top, bottom)), top)
+    return draft.add("Where", draft.add("Equal", u, draft.number(1, node)), x, result)
+
+
+def _expm1(draft: Draft, node: Value, x: str) -> str:
+    u = draft.add("Exp", x)
+    less_one = draft.add("Sub", u, draft.number(1, node))
+    return _near_zero(draft, node, x, u, less_one, draft.add("Log", u))
+
+
+def _log1p(draft: Draft, node: Value, x: str) -> str:
+    one = draft.number(1, node)
+    u = draft.add("Add", x, one)
+    return _near_zero(draft, node, x, u, draft.add("Log", u), draft.add("Sub", u, one))
+
+
+def _logaddexp(draft: Draft, node: Value, a: str, b: str) -> str:
+    gap = draft.add("Neg", draft.add("Abs", draft.add("Sub", a, b)))
+    gap = draft.add("Where", draft.add("Equal", a, b), draft.number(0, node), gap)  # ∞ − ∞
+    return draft.add("Add", draft.add("Max", a, b), _log1p(draft, node, draft.add("Exp", gap)))
+
+
+def _reduction(operator: str) -> Rule:
+    def rule(draft: Draft, node: Value, x: str) -> str:
+        axes, keepdims = node.operation.axes, node.operation.keepdims
+        return draft.add(operator, x, draft.integers(axes), keepdims=int(keepdims)) if axes else x
+
+    return rule
+
+
+def _argmax(draft: Draft, node: Value, x: str) -> str:
+    return draft.add(
+        "ArgMax", x, axis=node.operation.axes[0], keepdims=int(node.operation.keepdims)
+    )
+
+
+def _slice(draft: Draft, node: Value, x: str) -> str:
+    window, cuts = node.operation.window, []
+    for axis, (part, size) in enumerate(zip(window, node.inputs[0].shape)):
+        part = range(part, part + 1) if isinstance(part, int) else part or range(0)
+        if part != range(size):
+            stop = part.stop if part.stop >= 0 else BEFORE_THE_START
+            cuts.append((part.start, stop, axis, part.step))
+    if cuts:
+        x = draft.add("Slice", x, *map(draft.integers, zip(*cuts)))
+    dropped = [axis for axis, part in enumerate(window) if isinstance(part, int)]
+    return draft.add("Squeeze", x, draft.integers(dropped)) if dropped else x
+
+
+def _concatenate(draft: Draft, node: Value, *pieces: str) -> str:
+    return draft.add("Concat", *pieces, axis=node.operation.tiled_axis() or 0)
+
+
+def _stack(draft: Draft, node: Value, *pieces: str) -> str:
+    windows = node.operation.windows
+    axis = [isinstance(part, int) for part in windows[0]].index(True)
+    order = np.argsort([window[axis] for window in windows])
+    axes = draft.integers([axis])
+    return draft.add("Concat", *[draft.add("Unsqueeze", pieces[n], axes) for n in order], axis=axis)
+
+
+def _pad(draft: Draft, node: Value, x: str) -> str:
+    (window,) = node.operation.windows
+    after = [size - part.stop for part, size in zip(window, node.shape)]
+    return draft.add("Pad", x, draft.integers([part.start for part in window] + after))
+
+
+def _check_index(draft: Draft, node: Value, index: str) -> str:
+    # Looking the index up among the valid ones makes the runtime raise for any other.
+    zero, size, one = map(draft.integers, (0, node.operation.size, 1))
+    if not node.operation.from_end:
+        index = draft.add("Where", draft.add("Less", index, zero), size, index)
+    return draft.add("Gather", draft.add("Range", zero, size, one), index)
+
+
+def _gather(draft: Draft, node: Value, x: str, index: str) -> str:
+    if node.operation.aligned == 0:
+        return draft.add("Gather", x, index)
+    index = draft.add("Unsqueeze", index, draft.integers([-1]))
+    return draft.add("GatherND", x, index, batch_dims=node.operation.aligned)
+
+
+# These compute with numbers. Runtimes lack most of them for booleans and short integers.
+ARITHMETIC: dict[str, Rule] = {
+    **{name: _plain(name.title()) for name in ("add", "abs", "sign", "floor", "sqrt", "exp")},
+    **{name: _plain(name.title()) for name in ("log", "sin", "cos", "tanh", "sigmoid", "relu")},
+    **{name: _plain(name.title()) for name in ("equal", "less", "greater", "where")},
+    "subtract": _plain("Sub"),
+    "multiply": _plain("Mul"),
+    "divide": _plain("Div"),
+    "negative": _plain("Neg"),
+    "power": _power,
+    "tensor_power": _plain("Pow"),
+    "remainder": _remainder,
+    "floor_divide": _floor_divide,
+    "expm1": _expm1,
+    "log1p": _log1p,
+    "erfc": lambda draft, node, x: draft.add("Sub", draft.number(1, node), draft.add("Erf", x)),
+    "logaddexp": _logaddexp,
+    "softplus": lambda draft, node, x: _logaddexp(draft, node, x, draft.number(0, node)),
+    "maximum": _plain("Max"),
+    "minimum": _plain("Min"),
+    "not_equal": lambda draft, node, a, b: draft.add("Not", draft.add("Equal", a, b)),
+    "less_equal": _plain("LessOrEqual"),
+    "greater_equal": _plain("GreaterOrEqual"),
+    "matmul": _plain("MatMul"),
+    "sum": _reduction("ReduceSum"),
+    "max": _reduction("ReduceMax"),
+    "min": _reduction("ReduceMin"),
+    "argmax": _argmax,
+    "cumsum": lambda draft, node, x: draft.add("CumSum", x, draft.integers(node.operation.axis)),
+    "pad": _pad,
+}
+RULES: dict[str, Rule] = {
+    **ARITHMETIC,
+    **dict.fromkeys(("identity", "detach", "hold", "clip_gradient"), _same),
+    "astype": lambda draft, node, x: draft.cast(x, node.dtype),
+    "bitwise_and": _bitwise("And"),
+    "bitwise_or": _bitwise("Or"),
+    "bitwise_xor": _bitwise("Xor"),
+    "invert": _bitwise("Not"),
+    "reshape": lambda draft, node, x: draft.add(
+        "Reshape", x, draft.integers(node.shape), allowzero=1
+    ),
+    "broadcast_to": lambda draft, node, x: draft.add("Expand", x, draft.integers(node.shape)),
+    "transpose": lambda draft, node, x: draft.add("Transpose", x, perm=node.operation.axes),
+    "slice": _slice,
+    "concatenate": _concatenate,
+    "stack": _stack,
+    "check_index": _check_index,
+    "gather": _gather,
+}

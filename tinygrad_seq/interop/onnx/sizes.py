@@ -1,0 +1,171 @@
+"""Merging drafts that were traced at different sizes into one for all sizes.
+
+The drafts must have the same nodes. A constant that differs between them becomes a formula:
+
+    before: Reshape(x, [84, 5]) at 12 × 7, Reshape(x, [91, 5]) at 13 × 7, ...
+    after:  Reshape(x, [time × batch, 5])
+
+A formula is a sum of whole multiples of 1, the sizes, and the products of two sizes. There are more
+drafts than it has terms, so some of them only test it. Whatever does not fit exactly is refused.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from onnx import helper
+
+from tinygrad_seq.interop.errors import ExportError
+from tinygrad_seq.interop.onnx.draft import INT64, Draft
+
+Sizes = dict[str, int]
+LONGEST_FORMULA = 64  # in elements. Shapes and counts are short.
+
+
+def terms(axes: Sequence[str]) -> list[tuple[str, ...]]:
+    """The terms of a formula, each as the sizes that it multiplies."""
+    return [term for count in range(3) for term in itertools.combinations(axes, count)]
+
+
+class Formulas:
+    """Writes the constants of several drafts as nodes that read the sizes of the graph's inputs.
+
+    Attributes:
+        prelude: those nodes, and the constants that are the same in every draft.
+    """
+
+    def __init__(self, probes: list[Sizes], places: dict[str, tuple[str, int]]) -> None:
+        self.probes, self.places = probes, places  # for each size, an input and its axis
+        self.terms = terms(list(places))
+        self.table = np.array([[math.prod(p[a] for a in t) for t in self.terms] for p in probes])
+        self.prelude = Draft("size")
+        self.term_values = ""
+
+    def merge(self, drafts: list[Draft]) -> None:
+        """Define each constant of the drafts in the prelude, under the same name."""
+        first = drafts[0]
+        for draft, probe in zip(drafts, self.probes):
+            if (name := _difference(first.nodes, draft.nodes)) is not None:
+                longer = max(first, draft, key=lambda each: len(each.origins))
+                raise ExportError(
+                    f"to_onnx expected the same operations at every size, but those at "
+                    f"{describe_sizes(probe)} differ from those at {describe_sizes(self.probes[0])}"
+                    f", from {longer.origin(name)}\nLoop over time with ts.scan or nn.Recurrent, "
+                    "and do not branch on a size. To fix an axis at the example's size, give it as "
+                    "None in axes=."
+                )
+        for name in first.constants:
+            arrays = [draft.constants[name] for draft in drafts]
+            if _all_equal(arrays):
+                self.prelude.constants[name] = arrays[0]
+                continue
+            formula = self._constant(arrays, name in first.counts)
+            if formula is None:
+                raise ExportError(
+                    f"to_onnx cannot tell how a constant depends on {' and '.join(self.places)}, "
+                    f"in {first.origin(name)}\nCompute it from the input with ts operations, such "
+                    "as ts.ones_like(x).sum(0) for the length. To fix an axis at the example's "
+                    "size, give it as None in axes=."
+                )
+            self.prelude.add("Identity", formula, output=name)
+
+    def dimension(self, sizes: Sequence[int]) -> int | str | None:
+        """How to declare an axis that had these sizes: a number, a name, or unknown."""
+        if len(set(sizes)) == 1:
+            return sizes[0]
+        return next((a for a in self.places if list(sizes) == [p[a] for p in self.probes]), None)
+
+    def _constant(self, arrays: list[np.ndarray], is_count: bool = False) -> str | None:
+        if _all_equal(arrays):
+            return self.prelude.constant(arrays[0])
+        if len({(each.ndim, each.dtype) for each in arrays}) > 1:
+            return None
+        if len({each.shape for each in arrays}) > 1:
+            return self._stretched(arrays)
+        return self._formula(arrays, is_count)
+
+    def _formula(self, arrays: list[np.ndarray], is_count: bool) -> str | None:
+        """For a constant of one shape, whose elements depend on the sizes."""
+        prelude, first = self.prelude, arrays[0]
+        values = np.array([each.ravel() for each in arrays])
+        if first.size > LONGEST_FORMULA or not (np.isfinite(values).all() and self.places):
+            return None
+        # Fitting the changes keeps a large fixed element, which a float would round, out of it.
+        changes = values.astype(INT64) - values[0].astype(INT64)
+        fitted = np.linalg.lstsq(self.table.astype(float), changes.astype(float))[0]
+        multiples = np.rint(fitted).astype(INT64)
+        multiples[0] += values[0].astype(INT64)
+        if not np.array_equal(self.table @ multiples, values):
+            return None
+        name = prelude.add("MatMul", self._term_values(), prelude.constant(multiples))
+        if is_count:  # `x[-5:]` starts at 0 in a shorter sequence
+            lowest = np.minimum(values.min(axis=0), 0)
+            name = prelude.add("Max", name, prelude.constant(lowest))
+        name = prelude.add("Reshape", name, prelude.integers(first.shape))
+        return name if first.dtype == INT64 else prelude.cast(name, first.dtype)
+
+    def _term_values(self) -> str:
+        if not self.term_values:
+            prelude = self.prelude
+            size = {
+                axis: prelude.add("Shape", name, start=position, end=position + 1)
+                for axis, (name, position) in self.places.items()
+            }
+            values = [prelude.integers([1]), *size.values()]
+            values += [prelude.add("Mul", size[t[0]], size[t[1]]) for t in self.terms if t[1:]]
+            self.term_values = prelude.add("Concat", *values, axis=0)
+        return self.term_values
+
+    def _stretched(self, arrays: list[np.ndarray]) -> str | None:
+        """For a constant whose shape depends on the sizes: one that repeats, or counts evenly."""
+        prelude, first = self.prelude, arrays[0]
+        axis = next(n for n in range(first.ndim) if len({each.shape[n] for each in arrays}) > 1)
+        lengths = [np.array(each.shape[axis]) for each in arrays]
+        if min(map(int, lengths)) < 2 or (length := self._formula(lengths, True)) is None:
+            return None
+        starts = [each.take([0], axis) for each in arrays]
+        if (start := self._constant(starts)) is None:
+            return None
+        along = prelude.integers([-1 if n == axis else 1 for n in range(first.ndim)])
+        steps = prelude.add("Range", prelude.integers(0), length, prelude.integers(1))
+        steps = prelude.add("Reshape", steps, along)
+        if all(_all_equal(np.broadcast_arrays(*pair)) for pair in zip(arrays, starts)):
+            return prelude.add("Expand", start, prelude.add("Shape", steps))
+        if first.dtype == bool:
+            return None
+        strides = [each.take([1], axis) - begin for each, begin in zip(arrays, starts)]
+        for each, begin, stride in zip(arrays, starts, strides):
+            counted = np.indices(each.shape, each.dtype, sparse=True)[axis]
+            if not np.array_equal(each, begin + counted * stride):
+                return None
+        if (stride := self._constant(strides)) is None:
+            return None
+        rise = prelude.add("Mul", prelude.cast(steps, first.dtype), stride)
+        return prelude.add("Add", start, rise)
+
+
+def describe_sizes(sizes: Sizes) -> str:
+    return ", ".join(f"{axis} {size}" for axis, size in sizes.items()) or "the example's size"
+
+
+def _all_equal(arrays: Sequence[np.ndarray]) -> bool:
+    first = arrays[0]
+    return all(
+        each is first or (each.dtype == first.dtype and np.array_equal(each, first, equal_nan=True))
+        for each in arrays
+    )
+
+
+def _difference(first: Sequence[Any], second: Sequence[Any]) -> str | None:
+    """The name of the first result that two lists of nodes make differently."""
+    for a, b in itertools.zip_longest(first, second):
+        if a != b:
+            if a is not None and b is not None and a.op_type == b.op_type == "Scan":
+                bodies = [helper.get_node_attr_value(node, "body").node for node in (a, b)]
+                return _difference(*bodies) or a.output[0]
+            return (a or b).output[0]
+    return None

@@ -1,0 +1,138 @@
+"""The `torch.nn.Module` that `to_torch` returns."""
+
+from __future__ import annotations
+
+import copy
+import threading
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Any
+
+import torch
+
+from tinygrad_seq import nn
+from tinygrad_seq.autograd.mode import override
+from tinygrad_seq.autograd.tensor import Tensor, wrap
+from tinygrad_seq.interop.torch_function import Bridge, borrowed, copied, handed_over
+from tinygrad_seq.ops.random import private_stream
+from tinygrad_seq.tree import flatten, unflatten
+
+
+class Part(torch.nn.Module):
+    """Stands for an inner module or container, so that PyTorch's paths are the same as ours."""
+
+    label = "Container"
+
+    def _get_name(self) -> str:
+        return self.label
+
+
+class TorchModule(torch.nn.Module):
+    """Runs a module of ours on PyTorch's tensors. PyTorch owns the parameters and buffers.
+
+    Attributes:
+        wrapped: the copy of our module that runs. Each call fills it from PyTorch's parameters.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.wrapped = module = copy.deepcopy(module)
+        self.training = module.training
+        self._turn = _Turn()
+        self._inner = module.named_modules()[1:]
+        self._weights = module.named_parameters()
+        self._buffer_paths = [path for path, _ in module.named_buffers()]
+        for path, inner in self._inner:
+            part = self._part(path)
+            part.label, part.training = type(inner).__name__, inner.training
+        for path, weight in self._weights:
+            owner, _, name = path.rpartition(".")
+            parameter = torch.nn.Parameter(torch.tensor(weight.array), weight.requires_grad)
+            self._part(owner).register_parameter(name, parameter)
+        for path, buffer in module.named_buffers():
+            owner, _, name = path.rpartition(".")
+            self._part(owner).register_buffer(name, torch.tensor(buffer.array))
+
+    def _part(self, path: str) -> Any:
+        part: Any = self
+        for name in path.split(".") if path else ():
+            if name not in dict(part.named_children()):
+                part.add_module(name, Part())
+            part = getattr(part, name)
+        return part
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Call our module. Tensors may be nested, and come back nested as it returns them."""
+        return self._call(self.wrapped, args, kwargs)
+
+    def initial_state(self, batch_size: int) -> Any:
+        """The initial state of a cell or recurrent layer, as PyTorch's tensors."""
+        return self._call(attrgetter("initial_state")(self.wrapped), (batch_size,), {})
+
+    def extra_repr(self) -> str:
+        return f"{type(self.wrapped).__name__}({self.wrapped.extra_repr()})"
+
+    def _call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if any(isinstance(each, torch.nn.utils.rnn.PackedSequence) for each in args):
+            raise TypeError(
+                "to_torch expected a padded tensor, but got a PackedSequence. Pass the padded "
+                "batch with lengths=, which skips the padding just the same."
+            )
+        recording = torch.is_grad_enabled()
+        ours: list[Tensor] = []
+        theirs: list[torch.Tensor] = []
+
+        def fill(tensor: Tensor, source: torch.Tensor) -> Tensor:
+            array = copied(borrowed(source)) if recording else borrowed(source)
+            tensor._renew(array, recording and source.requires_grad)
+            if tensor.requires_grad:
+                ours.append(wrap(array, tensor.node))
+                theirs.append(source)
+            return tensor
+
+        leaves, structure = flatten((args, kwargs))
+        leaves = [fill(wrap(None), x) if isinstance(x, torch.Tensor) else x for x in leaves]
+        args, kwargs = unflatten(structure, leaves)
+        # From a copy of PyTorch's generator, so that a module that draws nothing leaves it alone.
+        seed = _draw(torch.default_generator.clone_state())
+        with self._turn.lock, override(recording=recording), private_stream(seed) as stream:
+            self.wrapped.training = self.training
+            for path, inner in self._inner:
+                inner.training = attrgetter(path)(self).training
+            for path, weight in self._weights:
+                fill(weight, attrgetter(path)(self))
+            before = {path: fill(each, attrgetter(path)(self)).array for path, each in self._held()}
+            result = function(*args, **kwargs)
+            for path, buffer in self._held():
+                if buffer.array is not before[path]:  # such as a running mean
+                    owner, _, name = path.rpartition(".")
+                    setattr(self._part(owner), name, handed_over(buffer.array))
+            leaves, structure = flatten(result)
+            outputs = [wrap(each.array, each.node) for each in leaves if isinstance(each, Tensor)]
+        if stream.draws:
+            _draw(torch.default_generator)
+
+        if ours:
+            made = iter(Bridge.apply(ours, outputs, *theirs))
+        else:
+            made = (handed_over(each.array) for each in outputs)
+        return unflatten(structure, [next(made) if isinstance(x, Tensor) else x for x in leaves])
+
+    def _held(self) -> list[tuple[str, Tensor]]:
+        """Our buffers, found anew because a forward may replace them."""
+        buffers = self.wrapped.named_buffers() if self._buffer_paths else []
+        return [(path, buffer) for path, buffer in buffers if path in self._buffer_paths]
+
+
+def _draw(generator: torch.Generator) -> int:
+    return int(torch.randint(2**62, (), generator=generator, device="cpu"))
+
+
+class _Turn:
+    """Calls fill in the one wrapped module, so threads take turns. A copy has its own lock."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Turn, ()

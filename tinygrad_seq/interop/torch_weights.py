@@ -1,0 +1,163 @@
+"""Bringing in PyTorch's layers and their weights.
+
+PyTorch's gates are in our order. Its matrices are ours transposed, and it has two biases where we
+have their sum. Only a GRU's candidate keeps both, because its reset gate comes between them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from tinygrad_seq import nn, ops
+from tinygrad_seq.autograd.tensor import Tensor
+from tinygrad_seq.interop.peers import require
+from tinygrad_seq.ops.random import private_stream
+from tinygrad_seq.saved_state import checked_arrays
+
+_CELL = ("input_size", "hidden_size", "bias")
+_STACK = (*_CELL, "num_layers", "batch_first", "dropout", "bidirectional")
+# The layers that have one name in both libraries, with the arguments that both take.
+_ARGUMENTS = {
+    "RNN": (*_STACK, "nonlinearity"),
+    "LSTM": (*_STACK, "proj_size"),
+    "GRU": _STACK,
+    "RNNCell": _CELL,
+    "LSTMCell": _CELL,
+    "GRUCell": _CELL,
+    "Linear": ("in_features", "out_features", "bias"),
+    "Embedding": ("num_embeddings", "embedding_dim", "padding_idx"),
+    "LayerNorm": ("normalized_shape", "eps", "elementwise_affine", "bias"),
+}
+
+
+def from_torch(module: Any) -> Any:
+    """Our layer that computes what a PyTorch layer does, with a copy of its weights.
+
+    It takes `torch.nn.RNN`, `LSTM`, `GRU`, their cells, `Linear`, `Embedding` and `LayerNorm`.
+    Training mode and frozen parameters carry over. So does float64; other dtypes become float32.
+    """
+    torch = require("torch", "from_torch")
+    name = next((n for n in _ARGUMENTS if isinstance(module, getattr(torch.nn, n))), None)
+    if name is None or type(module).forward is not getattr(torch.nn, name).forward:
+        raise TypeError(
+            f"from_torch expected one of torch.nn's {', '.join(_ARGUMENTS)}, with PyTorch's own "
+            f"forward, but got {type(module).__name__}. Convert a model one layer at a time."
+        )
+    if name == "Embedding" and (module.max_norm is not None or module.scale_grad_by_freq):
+        raise ValueError(
+            "from_torch expected an Embedding without max_norm or scale_grad_by_freq, which ours "
+            "lacks. To take only its table, use load_torch_state."
+        )
+    with private_stream(0):  # the initial weights are thrown away, so they cost the user no draws
+        layer = _built_like(name, module)
+    # By attribute and not from state_dict(), so that a parametrized weight gives its value.
+    slots = _slots(layer)
+    with torch.enable_grad():
+        theirs = {key: getattr(module, key) for key in slots}
+    dtype = torch.float32
+    if any(each.dtype == torch.float64 for each in theirs.values()):
+        dtype = torch.float64
+        layer.astype(np.float64)
+    load_torch_state(layer, {k: each.detach().to("cpu", dtype) for k, each in theirs.items()})
+    layer.requires_grad_(False)
+    for key, parameters in slots.items():
+        for parameter in parameters:
+            parameter.requires_grad |= theirs[key].requires_grad
+    return layer.train(module.training)
+
+
+def _built_like(name: str, module: Any) -> nn.Module:
+    arguments = {key: getattr(module, key) for key in _ARGUMENTS[name]}
+    if "bias" in arguments:  # a flag in some layers, and the parameter or None in others
+        arguments["bias"] = module.bias is not None and module.bias is not False
+    if name == "RNNCell":
+        arguments["activation"] = {"tanh": ops.tanh, "relu": ops.relu}[module.nonlinearity]
+    if name == "GRUCell":
+        arguments["recurrent_bias"] = True
+    first_two = [arguments.pop(key) for key in _ARGUMENTS[name][:2]]  # our cells name them anew
+    return getattr(nn, name)(*first_two, **arguments)
+
+
+def load_torch_state(layer: nn.Module, arrays: Mapping[str, Any], prefix: str = "") -> None:
+    """Fill `layer` from the `state_dict()` of PyTorch's layer of the same name and sizes.
+
+    PyTorch is not needed. The layer keeps its dtype, and an error leaves it as it was.
+
+    Args:
+        layer: one of the layers that `from_torch` returns.
+        arrays: arrays under PyTorch's keys, as from `safetensors.numpy.load_file` or `np.load`.
+        prefix: where the layer is in a whole model's keys, such as "encoder.lstm.".
+    """
+    slots = _slots(layer)
+    if not isinstance(arrays, Mapping):
+        raise TypeError(
+            f"load_torch_state expected a dict of arrays, but got {type(arrays).__name__}. Pass "
+            "module.state_dict(), or convert the module with from_torch."
+        )
+    if prefix and not prefix.endswith("."):
+        prefix += "."
+    transposed = not isinstance(layer, (nn.Embedding, nn.LayerNorm))
+    expected = {
+        prefix + key: first.array.T if transposed else first.array
+        for key, (first, *_) in slots.items()
+    }
+    given = {key: arrays[key] for key in arrays if key.startswith(prefix)}
+    checked = checked_arrays(f"load_torch_state: {type(layer).__name__}", expected, given)
+
+    values: dict[int, Any] = {}
+    for key, (parameter, *candidate_bias) in slots.items():
+        array = checked[prefix + key].T.copy() if transposed else checked[prefix + key]
+        if "bias_hh" in key and isinstance(layer, (nn.GRU, nn.GRUCell)):
+            candidate = array[-layer.hidden_size :]
+            if candidate_bias:
+                values[id(candidate_bias[0])] = candidate.copy()
+            elif candidate.any():
+                raise ValueError(
+                    f"load_torch_state expected a GRUCell with a place for the last third of "
+                    f"{key!r}, but this one has none. Build it with recurrent_bias=True."
+                )
+            candidate[:] = 0
+        values[id(parameter)] = values.get(id(parameter), 0) + array
+    for parameter in layer.parameters():
+        if id(parameter) in values:  # a subclass may have more
+            parameter.assign(values[id(parameter)])
+
+
+def _slots(layer: Any) -> dict[str, list[Tensor]]:
+    """For each of PyTorch's keys, the parameters of ours that it goes into."""
+    found: dict[str, list[Any]]
+    if isinstance(layer, (nn.RNN, nn.LSTM, nn.GRU)):
+        directions = ["", "_reverse"][: 1 + layer.bidirectional]
+        suffixes = [f"_l{depth}{way}" for depth in range(layer.num_layers) for way in directions]
+        return {
+            key + suffix: parameters
+            for cell, suffix in zip(layer.cells, suffixes)
+            for key, parameters in _slots(cell).items()
+        }
+    if isinstance(layer, nn.GRUCell) and not layer.reset_after:
+        raise ValueError(
+            "load_torch_state expected a GRUCell with reset_after=True, which is PyTorch's "
+            "equation, but got reset_after=False. Build it with the default."
+        )
+    if isinstance(layer, (nn.RNNCell, nn.LSTMCell, nn.GRUCell)):
+        found = {
+            "weight_ih": [layer.W],
+            "weight_hh": [layer.U],
+            "bias_ih": [layer.b],
+            "bias_hh": [layer.b, getattr(layer, "b_h", None)],
+            "weight_hr": [getattr(layer, "P", None)],
+        }
+    elif isinstance(layer, (nn.Linear, nn.Embedding)):
+        found = {"weight": [layer.W], "bias": [getattr(layer, "b", None)]}
+    elif isinstance(layer, nn.LayerNorm):
+        found = {"weight": [layer.weight], "bias": [layer.bias]}
+    else:
+        raise TypeError(
+            f"load_torch_state expected one of tinygrad_seq.nn's {', '.join(_ARGUMENTS)}, but got "
+            f"{type(layer).__name__}. Load a model one layer at a time, with prefix=."
+        )
+    present = {key: [each for each in slot if each is not None] for key, slot in found.items()}
+    return {key: slot for key, slot in present.items() if slot}
