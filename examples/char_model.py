@@ -7,7 +7,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
-from readers import explained, read_text
+from readers import explained, read_text, show
 from tqdm import trange
 
 import tinygrad_seq as ts
@@ -102,7 +102,7 @@ def main(argv: list[str] | None = None) -> None:
 
     ends = {"embed": model.embed, "output": model.output}
     sample, _ = nn.generate(model.rnn, held_out[:50, None], 400, temperature=0.7, **ends)
-    print("Sample:", "".join(map(chr, alphabet[sample[:, 0]])), sep="\n")
+    show("Sample:\n" + "".join(map(chr, alphabet[sample[:, 0]])))
 
     page = args.out / "char_model.html"
     viz.step_through(lambda: model(held_out[:3, None], held_out[1:4, None])[0]).save(page)

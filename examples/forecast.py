@@ -11,6 +11,7 @@ from typing import Any
 
 import common
 import numpy as np
+from readers import show
 from table import read_column
 
 import tinygrad_seq as ts
@@ -71,7 +72,7 @@ def plot(dates: list, truth: np.ndarray, served: np.ndarray, column: str, path: 
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = common.options("forecast", __doc__, hidden=32, epochs=30)
+    parser = common.options("forecast", __doc__, hidden=16, epochs=10, weight_decay=1.0)
     parser.add_argument("table", type=Path, help="a CSV file with a header")
     parser.add_argument("column", help="the name of the column to forecast")
     parser.add_argument("--horizon", type=common.count, default=6, help="steps to forecast")
@@ -88,7 +89,8 @@ def main(argv: list[str] | None = None) -> None:
     dates, series = read_column(
         args.table, args.column, args.encoding, args.date_column, args.date_format, args.decimal
     )
-    print(f"Read {len(series)} values of {args.column}, from {dates[0]} to {dates[-1]}.")
+    first, last = (str(date).removesuffix(" 00:00:00") for date in (dates[0], dates[-1]))
+    show(f"Read {len(series)} values of {args.column}, from {first} to {last}.")
     trained, known = len(series) * 7 // 10, len(series) * 8 // 10
     if trained < max(args.window, 2 * args.lags) + args.horizon or known - trained < args.horizon:
         sys.exit(f"{args.table} is too short. Add rows, or lower --window, --lags or --horizon.")
@@ -104,7 +106,9 @@ def main(argv: list[str] | None = None) -> None:
     validation = [(scaled[: len(futures), None], futures[trained - 1 :, None])]
 
     def batches() -> list[tuple]:
-        groups = data.bucketed_batches([args.window] * inputs.shape[1], args.batch_size)
+        groups = []
+        while len(groups) < 50:  # one pass over a short series makes too few updates for an epoch
+            groups += data.bucketed_batches([args.window] * inputs.shape[1], args.batch_size)
         return [(inputs[:, rows], targets[args.window // 4 :, rows]) for rows in groups]
 
     ts.seed(args.seed)
@@ -120,7 +124,7 @@ def main(argv: list[str] | None = None) -> None:
         "autoregression": autoregression(series, known, args.lags, args.horizon),
     }
     report(forecasts, series[known:], args.horizon)
-    print(f"After {dates[-1]}:", *(f"{value:.6g}" for value in served[-1]))
+    print(f"After {last}:", *(f"{value:.6g}" for value in served[-1]))
     plot(dates[known:], series[known:], served, args.column, args.out / "forecast.png")
 
 

@@ -18,7 +18,7 @@ from tinygrad_seq import data, nn
 
 class MusicModel(nn.Module):
     def __init__(self, frequencies: np.ndarray, args: argparse.Namespace) -> None:
-        self.drop_notes, self.dropout = nn.Dropout(args.dropout / 5), nn.Dropout(args.dropout)
+        self.drop_notes, self.dropout = nn.Dropout(args.drop_notes), nn.Dropout(args.dropout)
         self.rnn = nn.Recurrent(common.CELLS[args.cell](len(frequencies), args.hidden))
         self.output = nn.Linear(args.hidden, len(frequencies))
         self.output.b.assign(np.log(frequencies / (1 - frequencies)))  # start from the baseline
@@ -57,12 +57,14 @@ def plot(piece: np.ndarray, sample: np.ndarray, given: int, path: Path) -> None:
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = common.options("music", __doc__, hidden=200, dropout=0.5, epochs=40, batch_size=2)
+    defaults = {"hidden": 200, "dropout": 0.6, "epochs": 30, "batch_size": 4, "lr": 5e-3}
+    parser = common.options("music", __doc__, cell="layernorm-lstm", **defaults)
     parser.add_argument(
         "rolls",
         type=Path,
         help="a .mat file whose traindata, validdata and testdata hold (frames, keys) matrices",
     )
+    parser.add_argument("--drop-notes", type=common.share, default=0.25, help="input dropout")
     args = parser.parse_args(argv)
     training, validation, test = read_piano_rolls(args.rolls)
 
@@ -74,9 +76,8 @@ def main(argv: list[str] | None = None) -> None:
     frames = np.concatenate(training)
     frequencies = (frames.sum(0) + 0.5) / (len(frames) + 1)
     model = MusicModel(frequencies, args)
-    common.fit(
-        args, model, lambda: batches(training, True), batches(validation), [training, validation]
-    )
+    source = [training, validation, args.drop_notes]
+    common.fit(args, model, lambda: batches(training, True), batches(validation), source)
 
     targets = np.concatenate([roll[1:] for roll in test])
     baseline = -np.log(np.where(targets, frequencies, 1 - frequencies)).sum(1).mean()

@@ -22,6 +22,12 @@ def explained(path: Path) -> Iterator[None]:
         sys.exit(f"Cannot use {path}: {error.strerror or error}.")
 
 
+def show(text: str) -> None:
+    """Print a user's text, with escapes for characters that the terminal's encoding lacks."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding))
+
+
 def read_text(path: Path, encoding: str, shortest: int = 1) -> str:
     """A file's text, without a byte-order mark, and with one spelling of accents and line ends."""
     remedy = "Give its --encoding, such as utf-16, cp1252 or cp932, or save it as UTF-8."

@@ -57,10 +57,10 @@ def plot(truth: np.ndarray, guesses: np.ndarray, names: list[str], path: Path) -
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = common.options("speaker", __doc__, cell="gru", hidden=64, epochs=60)
+    parser = common.options("speaker", __doc__, cell="gru", hidden=64, epochs=60, lr=0.01)
     parser.add_argument("train", type=Path, help="labelled series in sktime's .ts format")
     parser.add_argument("test", type=Path, help="likewise")
-    parser.add_argument("--noise", type=common.amount, default=0.5, help="added while training")
+    parser.add_argument("--noise", type=common.amount, default=0.7, help="added while training")
     parser.add_argument(
         "--validation", type=common.share, default=0.2, help="the share of each class held out"
     )

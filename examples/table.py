@@ -79,7 +79,10 @@ def rows_of(path: Path, text: str) -> list[list[str]]:
         copy = Path(folder, "table.csv")
         copy.write_text(text, "utf-8")
         try:
-            table = database.read_csv(str(copy), header=False, all_varchar=True, null_padding=True)
+            # In parallel, it cannot both pad short rows and read line breaks within cells.
+            table = database.read_csv(
+                str(copy), header=False, all_varchar=True, null_padding=True, parallel=False
+            )
             rows = [[(cell or "").strip() for cell in row] for row in table.fetchall()]
         except duckdb.Error as error:
             cause = str(error).splitlines()[0].replace(str(copy), str(path))
@@ -166,6 +169,7 @@ def numbers(path: Path, cells: list[str], labels: list[str], decimal: str | None
 
         def read(cell: str) -> float:
             cell = unicodedata.normalize("NFKC", cell).replace("−", "-")
+            cell = re.sub(r"^\((.+)\)$|^(.+)-$", r"-\1\2", cell)  # accountants write (5) and 5-
             if not re.fullmatch(pattern, cell):
                 raise ValueError("not a number")
             return float(re.sub(group, "", cell).replace(mark, "."))

@@ -11,7 +11,7 @@ from pathlib import Path
 import common
 import numpy as np
 from char_model import SHORTEST, bigram_loss
-from readers import read_text
+from readers import read_text, show
 
 import tinygrad_seq as ts
 from tinygrad_seq import data, nn
@@ -67,7 +67,7 @@ def main(argv: list[str] | None = None) -> None:
     tokens, _ = nn.generate(model.rnn, start, args.length, temperature=args.temperature, **ends)
     sample = prompt + "".join(alphabet[token] for token in tokens[:, 0])
     common.save_text(sample, args.out / "sample.txt")
-    print(f"\n{sample}")
+    show(f"\n{sample}")
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from typing import Any
 import common
 import numpy as np
 import sacrebleu
-from readers import Sentence, read_parallel
+from readers import Sentence, read_parallel, show
 
 import tinygrad_seq as ts
 from tinygrad_seq import data, nn
@@ -189,7 +189,7 @@ def main(argv: list[str] | None = None) -> None:
     with ts.record("attention") as recording:
         model(ids, [found])
     written = [targets.words[token] for token in found]
-    print(" ".join(words), "->", " ".join(written))
+    show(" ".join([*words, "->", *written]))
     plot(recording.values["attention"][:, 0], [*words, "</s>"], written, args.out / "attention.png")
 
 

@@ -1,3 +1,5 @@
+import contextlib
+import io
 import unicodedata
 
 import numpy as np
@@ -35,6 +37,13 @@ def test_marks_and_accents_have_one_spelling(file):
 def test_a_wrong_encoding_names_the_option(file, text, saved, named):
     with pytest.raises(SystemExit, match="--encoding"):
         readers.read_text(file(text, encoding=saved), named)
+
+
+def test_a_terminal_without_the_characters_gets_escapes():
+    with contextlib.redirect_stdout(io.TextIOWrapper(io.BytesIO(), "cp1252")) as terminal:
+        readers.show("é猫")
+    terminal.seek(0)
+    assert terminal.read() == "é\\u732b\n"
 
 
 def test_parallel_text_keeps_its_lines_in_step(file):
