@@ -280,6 +280,12 @@ def test_without_scripts_the_picture_shows(visit):
         page = visit(markup, java_script_enabled=False)
         assert page.locator(".scene").bounding_box()["height"] > 400
         assert page.locator("button:visible, img:visible").count() == 0
+    # An untrusted notebook loses the tags but keeps their text, beside a trusted one's styles.
+    stripped = re.sub(
+        r"<(style|script)\b.*?</\1>|</?svg\b.*?>", "", picture._repr_html_(), flags=re.S
+    )
+    page = visit(notebook(picture) + stripped)
+    assert page.locator("img:visible").count() == page.locator(".tgs:visible").count() == 1
     # A code host removes styles, scripts and SVG.
     page = visit(re.sub(r"<(style|script|svg)\b.*?</\1>", "", notebook(picture), flags=re.S))
     assert page.locator("img").evaluate("image => image.naturalHeight") > 400

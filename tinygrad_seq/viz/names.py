@@ -1,7 +1,8 @@
 """What to call each value.
 
 A name given with `.named` comes first. Then come a parameter's place in its module, and the Python
-variable that holds the value. The rest are numbered: v in a time step, u outside, k for constants.
+variable that holds the value. The rest are numbered: v in a time step, u outside loops, p for
+parameters and k for data.
 """
 
 from __future__ import annotations
@@ -54,7 +55,7 @@ class Names:
         self._name_by_role(blocks)
         for variable in run.variables:
             if variable not in self._labels:
-                letter = "k" if variable.creator is None else "z"
+                letter = "p" if self.kinds[variable] == "parameter" else "k"
                 self._labels[variable] = self._numbered(letter, None, variable)
         self._tell_parameters_apart(blocks)
 
@@ -164,6 +165,7 @@ class Names:
                     holders.setdefault(role, (variable, block))
         first = {block.loop: block for block in reversed(self.run.blocks)}
         for block in blocks:
+            made = {self._labels[self.run.output[node]] for node in block.nodes}
             for role, variable, _ in self._readings(block):
                 if variable in self._labels or role not in holders or variable.creator:
                     continue
@@ -172,7 +174,7 @@ class Names:
                 if label.endswith(index := f"[{where.steps[0]}]") and holder.creator is None:
                     # As when padding was replaced: it stands for this step's input.
                     self._labels[variable] = f"{label.removesuffix(index)}′[{block.steps[0]}]"
-                elif home is where:
+                elif home is where and label not in made:
                     self._labels[variable] = label
                 elif home is not None and home.loop is block.loop and block is first[block.loop]:
                     self._labels[variable] = f"{label} init"

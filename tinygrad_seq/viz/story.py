@@ -6,11 +6,12 @@ once coming back. Variables, arrays and texts are listed once, and referred to b
 
 from __future__ import annotations
 
-import os
 from collections import Counter
+from pathlib import Path
 from typing import Any
 
 from tinygrad_seq.autograd.nodes import FunctionNode, Variable
+from tinygrad_seq.autograd.place import Line
 from tinygrad_seq.viz.arrays import Arrays
 from tinygrad_seq.viz.names import Names
 from tinygrad_seq.viz.notation import Term, literal, written
@@ -96,7 +97,7 @@ class Story:
                 for index, term in zip(listed, terms)
             ],
             "unlisted": len(node.inputs) - len(listed),
-            "place": self._text(f"{os.path.basename(line.filename)}:{line.number}"),
+            "place": self._text(_place(line)),
             "line": self._text(line.text),
             "rule": self._text(source_of(node.operation)),
         }
@@ -157,3 +158,11 @@ class Story:
 
     def _text(self, text: str) -> int:
         return self._texts.setdefault(text, len(self._texts))
+
+
+def _place(line: Line) -> str:
+    """Where a line is, without the user's directories. A notebook cell's file is only a number."""
+    path = Path(line.filename)
+    return (
+        f"line {line.number} of its cell" if path.stem.isdigit() else f"{path.name}:{line.number}"
+    )

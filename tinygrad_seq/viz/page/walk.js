@@ -25,7 +25,7 @@ class Walk {
 
     root.classList.add("tgs-live");
     const { width, height } = find(".scene").viewBox.baseVal;
-    root.style.setProperty("--shape", height / width);
+    root.style.setProperty("--scene-height", `${1.08 * height}px`);
     root.classList.toggle("tgs-wide", height < 0.33 * width && height < 340);
     this.panel = new Panel(find(".tgs-panel"), this.story);
     this.camera = new Camera(find(".tgs-stage"), find(".scene"), (target) => this.inspect(target));
