@@ -37,7 +37,7 @@ class TracedFunction(Operation):
 
     def rule_code(self) -> CodeType | None:
         """The user's `backward`, which the operations that it recorded point to."""
-        codes = (value.source[0] for value in self.traced.rule.nodes)
+        codes = (value.source[0] for value in self.traced.rule.nodes if value.source)
         return next((code for code in codes if code.co_name == "backward"), None)
 
 
