@@ -3,8 +3,8 @@ PYTHON ?= python3
 
 .PHONY: demo test bench stress
 
-demo: .venv-examples/ready
-	.venv-examples/bin/python examples/char_model.py $(ARGS)
+demo: .venv-demo/ready
+	.venv-demo/bin/python examples/char_model.py $(ARGS)
 
 test: .venv-test/ready
 	.venv-test/bin/python -m pytest $(ARGS)

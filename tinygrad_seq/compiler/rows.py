@@ -203,11 +203,8 @@ def _resized(node: Value, axes: dict[Hashable, int], input_axis: Axis) -> Operat
         case Assemble(_, windows):
             return Assemble(shape, tuple(window_for_one_row(w, axes.get(node)) for w in windows))
         case CustomGradient():
-            return CustomGradient(
-                operation.name,
-                _one_row(operation.rule, [], axes, Builder())[0],
-                operation.positions,
-            )
+            rule, _ = _one_row(operation.rule, [], axes, Builder())
+            return CustomGradient(operation.kind, operation.arity, rule, operation.positions)
     return operation
 
 

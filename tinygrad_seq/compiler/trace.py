@@ -40,8 +40,9 @@ class CustomGradient(Operation):
 
     keeps = Keeps.INPUTS | Keeps.OUTPUT
 
-    def __init__(self, name: str, rule: Graph, positions: tuple[int, ...]) -> None:
-        self.name, self.rule = name, rule
+    def __init__(self, kind: Any, arity: int, rule: Graph, positions: tuple[int, ...]) -> None:
+        self.kind, self.arity = kind, arity  # the Function's class and its number of arguments
+        self.name, self.rule = kind.__name__, rule
         self.positions = positions  # for each output of the rule, the input whose gradient it is
         self.key = (rule.key(), positions)
 
@@ -184,7 +185,7 @@ class Trace:
         inner.finish()
         if is_const and type(result.array) is not Value and rule.is_linear_in(given[0]):
             return None
-        custom = CustomGradient(operation.name, rule, tuple(found))
+        custom = CustomGradient(type(operation.function), len(inputs), rule, tuple(found))
         return self.add(custom, [held, *arguments, *closed_over], mode)
 
     def refuse(self, action: str, remedy: str) -> NoReturn:

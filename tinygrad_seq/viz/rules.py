@@ -35,7 +35,7 @@ def rule_of(operation: Operation) -> Callable[..., Any]:
 def source_of(operation: Operation) -> str:
     """The rule's source code, or nothing if Python has not kept it."""
     if isinstance(operation, TracedFunction):
-        return _source(operation.rule_code())
+        return _source(operation.traced.kind.backward)
     return _source(getattr(rule_of(operation), "__func__", None))
 
 

@@ -7,7 +7,6 @@ should show the arguments alone, as it does for a step that ran uncompiled.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from types import CodeType
 from typing import Any
 
 from tinygrad_seq.autograd.nodes import FunctionNode
@@ -21,12 +20,7 @@ class TracedFunction(Operation):
 
     def __init__(self, traced: CustomGradient, inputs: Sequence[Tensor]) -> None:
         self.name, self.traced = traced.name, traced
-        last = max(traced.positions, default=1)
-        self.arguments = [
-            index
-            for index, each in enumerate(inputs)
-            if index and (index <= last or each.requires_grad or each.ndim)
-        ]
+        self.arguments = range(1, 1 + traced.arity)
         self.others = [each.array for each in inputs]
 
     def backward(self, grad: Any, out: Any, *arguments: Any) -> tuple[Any, ...]:
@@ -34,11 +28,6 @@ class TracedFunction(Operation):
         inputs = [given.get(index, other) for index, other in enumerate(self.others)]
         grads = self.traced.backward(grad, out, *inputs)
         return tuple(grads[index] for index in self.arguments)
-
-    def rule_code(self) -> CodeType | None:
-        """The user's `backward`, which the operations that it recorded point to."""
-        codes = (value.source[0] for value in self.traced.rule.nodes if value.source)
-        return next((code for code in codes if code.co_name == "backward"), None)
 
 
 def restore_arguments(node: FunctionNode, inputs: Sequence[Tensor]) -> None:
