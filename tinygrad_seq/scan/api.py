@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 import warnings
 from collections.abc import Callable
@@ -11,15 +10,17 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tinygrad_seq import ops
+from tinygrad_seq.autograd.function import Function
 from tinygrad_seq.autograd.mode import override, thread
 from tinygrad_seq.autograd.place import is_ours
 from tinygrad_seq.autograd.tensor import Tensor
 from tinygrad_seq.errors import CompileError, NotCompiledWarning
+from tinygrad_seq.native import target
 from tinygrad_seq.ops.random import private_stream
-from tinygrad_seq.scan.arguments import Scan, checked
+from tinygrad_seq.scan.arguments import Scan, Step, checked
 from tinygrad_seq.scan.compiled import prepare, run_compiled
 from tinygrad_seq.scan.loop import run_loop, running_order
-from tinygrad_seq.scan.padding import Pair, padding_inputs, with_padding
+from tinygrad_seq.scan.padding import Pair, padding_inputs, require_batch_axis, with_padding
 from tinygrad_seq.scan.purity import Snapshot
 from tinygrad_seq.scan.tracing import Spoiled, StepFailed
 
@@ -68,36 +69,49 @@ def scan(
 
 
 def attempt(compiling: Callable[[], T], call: Scan, compile: bool | None) -> T | None:
-    """The result of `compiling`, or None if the step is to run in Python. Warns as `scan` says."""
+    """The result of `compiling`, or None if `call.step` is to run in Python.
+
+    That step then gives the warning, if one is due.
+    """
     mode = thread.mode
-    if compile is None and os.environ.get("TINYGRAD_SEQ_COMPILE") == "0":
-        compile = False
+    wanted = target.compiles_by_default() if compile is None else compile
     # A scan inside a traced step is unrolled into that step. Observers need to see every step.
-    if (compile is not None and not compile) or mode.trace is not None or mode.observers:
+    if not wanted or mode.trace is not None or mode.observers:
         return None
     try:
         return compiling()
-    except Spoiled:
-        raise
     except CompileError as error:
-        refusal = error
-    if isinstance(refusal, StepFailed):
-        _trial_step(call, [each[running_order(call.loop)[0]] for each in call.xs])
-    if compile:
-        raise refusal
-    frame, level = sys._getframe(), 1
-    while is_ours(frame.f_code.co_filename) and frame.f_back is not None:
-        frame, level = frame.f_back, level + 1
-    message = (
-        f"this scan runs as a slow Python loop, because {refusal} compile=False silences this."
-    )
-    warnings.warn(message, NotCompiledWarning, stacklevel=level)
-    return None
+        if not compile and not isinstance(error, Spoiled):
+            call.step = _with_warning(call.step, str(error))
+            return None
+        if not isinstance(error, StepFailed):
+            raise
+        failure = error
+    _trial_step(call, [each[running_order(call.loop)[0]] for each in call.xs])
+    raise failure
+
+
+def _with_warning(step: Step, reason: str) -> Step:
+    """`step`, warning once it has run. A step with a mistake thus gives its own error alone."""
+    due = [f"this scan runs as a slow Python loop, because {reason} compile=False silences this."]
+
+    def warning(x: list[Tensor], state: list[Tensor]) -> Pair:
+        result = step(x, state)
+        if due:
+            frame, level = sys._getframe(), 1
+            while is_ours(frame.f_code.co_filename) and frame.f_back is not None:
+                frame, level = frame.f_back, level + 1
+            warnings.warn(due.pop(), NotCompiledWarning, stacklevel=level)
+        return result
+
+    return warning
 
 
 def _trial_step(call: Scan, x: list[Tensor]) -> list[Tensor]:
     """Run the step once on values and leave no mark, to see its outputs or its error."""
     snapshot = Snapshot(call.flat.step, tensors=True)
+    draws = thread.mode.trace.keys if thread.mode.trace else []  # of a traced step around this one
+    before = len(draws)
     try:
         with override(observers=()), private_stream(0), np.errstate(all="ignore"):
             if call.loop.mask is None or not call.loop.mask.any():
@@ -107,9 +121,25 @@ def _trial_step(call: Scan, x: list[Tensor]) -> list[Tensor]:
             return with_padding(call.step)(x + padding, call.state)[0]
     finally:
         snapshot.restore()
+        del draws[before:]
+
+
+class _Unaffected(Function):
+    """`zeros`, in the graph behind `y`, so that a loss on no steps can still call `backward`."""
+
+    def forward(self, *inputs: Any) -> Any:
+        return inputs[0]
+
+    def backward(self, grad: Any, out: Any, *inputs: Any) -> Any:
+        return None, None
 
 
 def _without_steps(call: Scan) -> Pair:
     """Zero outputs and the initial state."""
-    y = _trial_step(call, [ops.zeros(each.shape[1:], each.dtype) for each in call.xs])
-    return [ops.zeros((call.loop.length, *each.shape), each.dtype) for each in y], call.state
+    ys = []
+    for y in _trial_step(call, [ops.zeros(each.shape[1:], each.dtype) for each in call.xs]):
+        if call.loop.mask is not None:
+            require_batch_axis([y], call.loop.mask.shape[1])
+        zeros = ops.zeros((call.loop.length, *y.shape), y.dtype)
+        ys.append(_Unaffected()(zeros, y) if y.requires_grad else zeros)
+    return ys, call.state

@@ -133,6 +133,8 @@ def checked(
 def _length(xs: list[Tensor], steps: int | None) -> int:
     sizes = {leaf.array.shape[:1] for leaf in xs}
     if steps is not None:
+        if not hasattr(steps, "__index__"):
+            raise TypeError(f"scan expected a whole number of steps=, but got {steps!r}")
         if operator.index(steps) < 0:
             raise ValueError(f"scan expected steps of 0 or more, but got {steps}")
         sizes.add((operator.index(steps),))

@@ -32,10 +32,11 @@ from typing import Any
 
 import numpy as np
 
+from tinygrad_seq.autograd.place import Source
 from tinygrad_seq.autograd.tensor import Tensor
 from tinygrad_seq.scan import reading, watches
 from tinygrad_seq.scan.reading import is_library, is_stateless, lineage
-from tinygrad_seq.scan.watches import Attributes, Global, Slot, State, Watch
+from tinygrad_seq.scan.watches import Attributes, Change, Global, Slot, State, Watch
 
 MAX_OBJECTS = 5_000
 MAX_ITEMS_FOLLOWED = 256
@@ -69,9 +70,17 @@ class Snapshot:
         """Whether the step may advance an iterator, which could not be undone."""
         return self._reaches_iterator and not self._names.isdisjoint(reading.ADVANCING)
 
-    def changes(self) -> list[str]:
-        """What has changed since, in words."""
+    def changes(self) -> list[Change]:
+        """What has changed since."""
         return [change for watch in self.watches if (change := watch.change())]
+
+    def source(self, change: Change) -> Source | None:
+        """The line that is likeliest to have made a change."""
+        if isinstance(change.subject, str):
+            return reading.first_use(self.codes, {change.subject})
+        known = [pair for watch in self.watches for pair in watch.names().items()]
+        names = {name for name, value in known if value is change.subject}
+        return reading.first_use(self.codes, names or {reading.DRAWING})
 
     def restore(self) -> bool:
         """Undo the changes. Return whether all of them could be."""
@@ -199,7 +208,8 @@ class Snapshot:
 
     def buffer(self, buffer: Any) -> None:
         write = functools.partial(buffer.__setitem__, slice(None))
-        self.watches.append(State(f"a Python {type(buffer).__name__}", lambda: buffer[:], write))
+        what = Change(f"a Python {type(buffer).__name__}", buffer)
+        self.watches.append(State(what, lambda: buffer[:], write))
 
     def tensor(self, tensor: Tensor) -> None:
         self.watches += [Slot(tensor, slot, slot.__name__) for slot in lineage(Tensor).slots]
@@ -207,7 +217,7 @@ class Snapshot:
     def torch_tensor(self, tensor: Any) -> None:
         self.is_partial = True
         if not tensor.is_inference():  # those do not count their updates
-            self.watches.append(State("a PyTorch tensor", lambda: tensor._version))
+            self.watches.append(State(Change("a PyTorch tensor", tensor), lambda: tensor._version))
 
     def generator(self, generator: Any) -> None:
         self.watches.append(watches.watch_generator(generator))

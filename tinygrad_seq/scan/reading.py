@@ -9,6 +9,8 @@ import sys
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
+from tinygrad_seq.autograd.place import Source, line_of
+
 # Packages that keep no state of their own for a step to change. NumPy's `random` is an exception.
 _STATELESS = {
     *("tinygrad_seq", "numpy", "builtins", "math", "cmath", "operator", "_operator", "functools"),
@@ -83,6 +85,24 @@ def mentions(code: CodeType) -> Mentions:
         used += inner.globals
         imports += inner.imports
     return Mentions(frozenset(names), tuple(dict.fromkeys(used)), tuple(imports))
+
+
+def _with_nested(code: CodeType) -> list[CodeType]:
+    inner = [each for each in code.co_consts if isinstance(each, CodeType)]
+    return [code, *itertools.chain.from_iterable(map(_with_nested, inner))]
+
+
+def first_use(codes: list[CodeType], names: set[str]) -> Source | None:
+    """Where one of `names` is first assigned to, or else first mentioned."""
+    uses = [
+        (not each.opname.startswith("STORE"), depth, line_of(use := (code, each.offset)), use)
+        for depth, outer in enumerate(codes)
+        for code in _with_nested(outer)
+        for each in dis.get_instructions(code)
+        if each.opname.startswith(("LOAD", "STORE")) and isinstance(each.argval, str)
+        if each.argval in names and each.opname != "LOAD_CLOSURE"
+    ]
+    return min(uses, key=lambda use: use[:3])[3] if uses else None
 
 
 @functools.lru_cache(maxsize=1024)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import traceback
+import weakref
 from typing import Any
 
 import numpy as np
@@ -16,9 +17,11 @@ from tinygrad_seq.errors import CompileError
 from tinygrad_seq.native import target
 from tinygrad_seq.scan.arguments import Step
 from tinygrad_seq.scan.purity import Snapshot
+from tinygrad_seq.scan.watches import Change
 
 # Every call traces again, so that a changed attribute or parameter never meets stale code. What
-# is cached is everything after that, by the trace's structure.
+# is cached is everything after that, by the trace's structure. Each batch size has an entry, but
+# they share a plan, and only the compiler's smaller cache keeps its machine code alive.
 _compiled = Recent(4 * CACHED_STEPS)
 
 _BE_PURE = (
@@ -59,22 +62,38 @@ def compiled_step(
         traced = _pure_trace(step, xs, state, snapshot)
 
     key = (traced.structure, whole, *map(id, snapshot.codes))
-    found = _compiled.get(key)
-    if found is None or snapshot.is_partial:
+    plan, rows, _ = _compiled.get(key) or (None, None, None)
+    plan = plan and plan()
+    if plan is None or snapshot.is_partial:
         _require_repeatable(traced, _pure_trace(step, xs, state, snapshot), snapshot)
-    if found is None:
-        recording = thread.mode.recording
-        wanted = [recording and each.requires_grad for each in (*xs, *state, *traced.consts)]
-        wanted[len(xs) : len(xs)] = [False] * traced.draws
+    if plan is None:
+        plan, rows = _compile(traced, [*xs, *state], len(xs), whole, snapshot)
         # The code objects are kept so that their ids stay theirs.
-        found = _compiled.put(key, (compile_step(traced, wanted, whole), snapshot.codes))
-    return traced, found[0], state
+        _compiled.put(key, (weakref.ref(plan), rows, snapshot.codes))
+    return traced, Compiled(plan, rows), state
+
+
+def _compile(
+    traced: Traced, varying: list[Tensor], xs: int, whole: bool, snapshot: Snapshot
+) -> Compiled:
+    wanted = [thread.mode.recording and each.requires_grad for each in varying + traced.consts]
+    wanted[xs:xs] = [False] * traced.draws
+    try:
+        return compile_step(traced, wanted, whole)
+    except CompileError as error:  # the passes know the cause, but not whose step it is
+        cause, _, remedy = str(error).partition("\n")
+        raise CompileError(f"{cause.rstrip('.')}, in {_start(snapshot)}\n{remedy}") from None
 
 
 def _start(snapshot: Snapshot) -> str:
     """The line where the step is defined."""
     codes = [code for code in snapshot.codes if code.co_name == "forward"] or snapshot.codes
     return str(line_of((codes[0], -1) if codes else caller()))
+
+
+def _located(change: Change, snapshot: Snapshot) -> str:
+    source = snapshot.source(change)
+    return f"{change.what}, at {line_of(source) if source else _start(snapshot)}"
 
 
 def _pure_trace(step: Step, xs: list[Tensor], state: list[Tensor], snapshot: Snapshot) -> Traced:
@@ -96,15 +115,15 @@ def _pure_trace(step: Step, xs: list[Tensor], state: list[Tensor], snapshot: Sna
         ) from error
     if changes := snapshot.changes():
         _undo(snapshot)
-        raise CompileError(f"the step changes {changes[0]}, in {_start(snapshot)}\n{_BE_PURE}")
+        raise CompileError(f"the step changes {_located(changes[0], snapshot)}\n{_BE_PURE}")
     return traced
 
 
 def _undo(snapshot: Snapshot) -> None:
     if not snapshot.restore():
         raise Spoiled(
-            f"the step changed {snapshot.changes()[0]} while it was traced, which cannot be "
-            f"undone, in {_start(snapshot)}\nPass compile=False. {_BE_PURE}"
+            "tracing the step made a change that cannot be undone: to "
+            f"{_located(snapshot.changes()[0], snapshot)}\nPass compile=False. {_BE_PURE}"
         )
 
 

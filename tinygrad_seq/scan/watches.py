@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Collection
 from operator import is_
 from types import CellType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,10 +23,19 @@ def _identical(now: Collection[Any], before: Collection[Any]) -> bool:
     return len(now) == len(before) and all(map(is_, now, before))
 
 
+class Change(NamedTuple):
+    what: str  # in words, for a message
+    subject: Any  # the name that was bound anew, or the object that was modified
+
+
 class Watch:
-    def change(self) -> str | None:
-        """What has changed, in words for a message."""
+    def change(self) -> Change | None:
+        """What has changed, if anything."""
         raise NotImplementedError
+
+    def names(self) -> dict[str, Any]:
+        """The values that this knows by name."""
+        return {}
 
     def undo(self) -> None:
         """Put back what can be."""
@@ -48,11 +57,14 @@ class Attributes(Watch):
             and not (name.startswith("__") or type(now.get(name)) is ModuleType)
         ]
 
-    def change(self) -> str | None:
+    def change(self) -> Change | None:
         now, before = self.owner.__dict__, self.before
         if len(now) == len(before) and all(map(is_, now.values(), before.values())):
             return None
-        return next((f"the attribute `{name}`" for name in self._changed()), None)
+        return next((Change(f"the attribute `{name}`", name) for name in self._changed()), None)
+
+    def names(self) -> dict[str, Any]:
+        return self.before
 
     def undo(self) -> None:
         for name in self._changed():
@@ -75,9 +87,12 @@ class Global(Watch):
     def __init__(self, space: dict[str, Any], name: str) -> None:
         self.space, self.name, self.before = space, name, space.get(name, MISSING)
 
-    def change(self) -> str | None:
+    def change(self) -> Change | None:
         unchanged = self.space.get(self.name, MISSING) is self.before
-        return None if unchanged else f"the global `{self.name}`"
+        return None if unchanged else Change(f"the global `{self.name}`", self.name)
+
+    def names(self) -> dict[str, Any]:
+        return {self.name: self.before}
 
     def undo(self) -> None:
         _put(self.space, self.name, self.before)
@@ -96,11 +111,14 @@ class Slot(Watch):
         except (AttributeError, ValueError):  # not set yet
             return MISSING
 
-    def change(self) -> str | None:
+    def change(self) -> Change | None:
         if self._read() is self.before:
             return None
         kind = "variable" if self.descriptor is CELL_CONTENTS else "attribute"
-        return f"the {kind} `{self.name}`"
+        return Change(f"the {kind} `{self.name}`", self.name)
+
+    def names(self) -> dict[str, Any]:
+        return {self.name: self.before}
 
     def undo(self) -> None:
         if self.before is MISSING:
@@ -120,11 +138,13 @@ class Items(Watch):
         items = self.container
         return [*items, *items.values()] if isinstance(items, dict) else list(items)
 
-    def change(self) -> str | None:
+    def change(self) -> Change | None:
         now, before = self._read(), self.before
         if isinstance(self.container, set):  # whose order may differ after `undo`
             now, before = sorted(now, key=id), sorted(before, key=id)
-        return None if _identical(now, before) else f"a {type(self.container).__name__}"
+        if _identical(now, before):
+            return None
+        return Change(f"a {type(self.container).__name__}", self.container)
 
     def undo(self) -> None:
         container, before = self.container, self.before
@@ -142,10 +162,10 @@ class Ends(Watch):
     def __init__(self, container: Any) -> None:
         self.container, self.size, self.before = container, len(container), _ends(container)
 
-    def change(self) -> str | None:
+    def change(self) -> Change | None:
         if len(self.container) == self.size and _identical(_ends(self.container), self.before):
             return None
-        return f"a long {type(self.container).__name__}"
+        return Change(f"a long {type(self.container).__name__}", self.container)
 
     def undo(self) -> None:
         while len(self.container) > self.size and not isinstance(self.container, set):
@@ -160,11 +180,11 @@ class State(Watch):
     """Something that can report its state as a value, and perhaps take one back."""
 
     def __init__(
-        self, what: str, read: Callable[[], Any], write: Callable[[Any], Any] | None = None
+        self, what: Change, read: Callable[[], Any], write: Callable[[Any], Any] | None = None
     ) -> None:
         self.what, self.read, self.write, self.before = what, read, write, read()
 
-    def change(self) -> str | None:
+    def change(self) -> Change | None:
         return None if _equal(self.read(), self.before) else self.what
 
     def undo(self) -> None:
@@ -182,18 +202,18 @@ def watch_array(array: np.ndarray) -> Watch:
     """Watch the bytes of an array, or an even sample of a large one."""
     if array.nbytes > MAX_BYTES_COPIED:
         spread = slice(None, None, array.size // 251 | 1)
-        return State("a large NumPy array", lambda: array.flat[spread].tobytes())
+        return State(Change("a large NumPy array", array), lambda: array.flat[spread].tobytes())
 
     def write(raw: bytes) -> None:
         with contextlib.suppress(ValueError):  # it was resized
             array[...] = np.frombuffer(raw, array.dtype).reshape(array.shape)
 
-    return State("a NumPy array", array.tobytes, write)
+    return State(Change("a NumPy array", array), array.tobytes, write)
 
 
 def watch_generator(generator: Any) -> Watch:
     """Watch a random generator of Python, NumPy or PyTorch."""
-    what = "the state of a random generator other than ts.random"
+    what = Change("the state of a random generator other than ts.random", generator)
     if isinstance(generator, random.Random):
         return State(what, generator.getstate, generator.setstate)
     if hasattr(generator, "rand"):  # NumPy's RandomState
