@@ -62,15 +62,15 @@ def compiled_step(
         traced = _pure_trace(step, xs, state, snapshot)
 
     key = (traced.structure, whole, *map(id, snapshot.codes))
-    plan, rows, _ = _compiled.get(key) or (None, None, None)
+    plan, rest, _ = _compiled.get(key) or (None, (), None)
     plan = plan and plan()
     if plan is None or snapshot.is_partial:
         _require_repeatable(traced, _pure_trace(step, xs, state, snapshot), snapshot)
     if plan is None:
-        plan, rows = _compile(traced, [*xs, *state], len(xs), whole, snapshot)
+        plan, *rest = _compile(traced, [*xs, *state], len(xs), whole, snapshot)
         # The code objects are kept so that their ids stay theirs.
-        _compiled.put(key, (weakref.ref(plan), rows, snapshot.codes))
-    return traced, Compiled(plan, rows), state
+        _compiled.put(key, (weakref.ref(plan), rest, snapshot.codes))
+    return traced, Compiled(plan, *rest), state
 
 
 def _compile(
