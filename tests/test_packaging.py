@@ -46,7 +46,8 @@ def sources(tmp_path_factory):
         run(*git, *words, cwd=clone)
     run(sys.executable, "-m", "build", "--outdir", place, clone, cwd=place)
     (wheel,), (sdist,) = place.glob("*.whl"), place.glob("*.tar.gz")
-    urls = {"wheel": wheel.as_uri(), "sdist": sdist.as_uri(), "git": f"git+{clone.as_uri()}"}
+    repository = clone.as_uri().replace("file://", "git+file://localhost")  # older pips need a host
+    urls = {"wheel": wheel.as_uri(), "sdist": sdist.as_uri(), "git": repository}
     return urls | {"package": clone / "tinygrad_seq"}
 
 

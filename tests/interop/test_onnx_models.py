@@ -227,7 +227,13 @@ def python_noise(m, xs):
     return ts.scan(lambda x, h: (x + random.normal(), h), xs, None)[0]
 
 
+def remembers(m, xs):
+    m.total = getattr(m, "total", 0) + xs.sum()
+    return m.total
+
+
 REFUSED = {
+    "state on the module": (remembers, "from one call to the next"),
     "Python loop": (lambda m, xs: sum(x for x in xs), "same operations at every size"),
     "branch on a long length": (lambda m, xs: xs if len(xs) < 99 else -xs, "same operations"),
     "branch on one row": (lambda m, xs: xs if xs.shape[1] > 1 else -xs, "differs at"),

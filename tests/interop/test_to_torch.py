@@ -159,6 +159,14 @@ def test_activation_checkpointing(torch, reentrant):
     torch.testing.assert_close(found[0].grad, found[1].grad, rtol=0, atol=0)
 
 
+def test_torch_compile_goes_around_it(torch, layer):
+    def step(xs):
+        return gradients(torch, layer(xs.sin())[0].square().sum(), layer)
+
+    xs = torch.randn(5, 2, 3)
+    torch.testing.assert_close(torch.compile(step, backend="eager")(xs), step(xs), rtol=0, atol=0)
+
+
 def test_dropout_follows_pytorchs_seed_and_mode(torch):
     layer, xs = interop.to_torch(nn.Sequential(nn.Dropout(0.5))), torch.ones(100)
     ours = ts.random.get_state()
@@ -241,6 +249,10 @@ def test_what_cannot_run_is_explained(torch, layer):
         layer(torch.nn.utils.rnn.pack_padded_sequence(xs, [5, 2]))
     with pytest.raises(TypeError, match=r"tinygrad_seq\.nn\.Module"):
         interop.to_torch(torch.nn.Linear(2, 2))
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone):
+        loss = layer(xs)[0].sum()
+    with pytest.raises(RuntimeError, match="saved_tensors_hooks"):
+        loss.backward()
     outside = nn.Linear(3, 1)
     with pytest.raises(RuntimeError, match="only its own parameters"):
         interop.to_torch(nn.Sequential(nn.Linear(3, 3), lambda x: outside(x)))(xs).sum().backward()

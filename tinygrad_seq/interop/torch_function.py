@@ -83,6 +83,7 @@ class Bridge(torch.autograd.Function):
         return (*results, saved)
 
     @staticmethod
+    @torch.compiler.disable
     def backward(context: Any, *arriving: torch.Tensor | None) -> tuple[Any, ...]:
         (saved,) = context.saved_tensors
         ticket = _tickets.get(int(saved.item()))

@@ -72,6 +72,7 @@ class TorchModule(torch.nn.Module):
     def extra_repr(self) -> str:
         return f"{type(self.wrapped).__name__}({self.wrapped.extra_repr()})"
 
+    @torch.compiler.disable  # it would take our engine's NumPy calls for the model's
     def _call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if any(isinstance(each, torch.nn.utils.rnn.PackedSequence) for each in args):
             raise TypeError(
