@@ -1,6 +1,7 @@
 """Choosing to compile, saying why not, and never running stale code."""
 
 import inspect
+import os
 import warnings
 
 import numpy as np
@@ -11,6 +12,7 @@ from tests.scan.helpers import assert_close, assert_compiles_alike, leaf, normal
 from tests.scan.impure_steps import IMPURE
 from tinygrad_seq import nn
 from tinygrad_seq.compiler import plan
+from tinygrad_seq.native import threads
 
 XS, H = leaf(4, 2, 3), leaf(2, 3)
 
@@ -196,3 +198,20 @@ def test_observers_run_the_loop_without_a_warning():
 def test_a_bad_number_of_threads(count):
     with pytest.raises(ValueError, match="threads"):
         ts.set_num_threads(count)
+
+
+@pytest.mark.parametrize(
+    ("limit", "expected"), [("", 6), ("2", 2), ("4,2", 4), ("99", 6), ("x", 6)]
+)
+def test_the_default_number_of_threads(limit, expected, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(6)), raising=False)
+    monkeypatch.setenv("OMP_NUM_THREADS", limit)
+    assert threads._default_count() == expected
+
+
+def test_explain_says_what_was_done_or_why_not():
+    U = leaf(3, 3)
+    text = str(ts.explain(lambda x, h: (ts.tanh(x @ U + h @ ts.exp(U)),) * 2, XS, H))
+    for part in "computed once: exp", "hoisted before the loop", "fused", "Saved", "Threaded":
+        assert part in text
+    assert "if x.sum() > 0" in str(ts.explain(nn.Recurrent(Branching()), XS, lengths=[4, 1]))

@@ -17,8 +17,9 @@ SIZES = {
     "exit_while_busy": (1, 1),
     "without_llvmlite": (1, 1),
     "large_step": (4_900, 200),
-    "too_large_for_memory": (1, 1),
 }
+if sys.platform == "linux":  # elsewhere, a cap on memory may not be enforced
+    SIZES["too_large_for_memory"] = (1, 1)
 LONG = {name: sizes[0] for name, sizes in SIZES.items()}
 QUICK = {name: sizes[1] for name, sizes in SIZES.items()}
 

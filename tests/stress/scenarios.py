@@ -164,11 +164,11 @@ def workers_after_threads(rounds):
 
 
 def interrupts(count):
-    """The delay is counted in CPU time, which a busy machine does not stretch."""
+    """The delay is counted in CPU time of all threads, which a busy machine does not stretch."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
     ts.set_num_threads(2)
     cell = seeded_layer(0, sizes=(8, 128)).cell
-    clock, sent, delays = time.pthread_getcpuclockid(threading.get_ident()), [], []
+    sent, delays = [], []
     x = ts.ones((32, 8))
 
     def final(steps):
@@ -176,7 +176,7 @@ def interrupts(count):
         return ts.scan(lambda _, s: (None, cell(x, s)[1]), None, state, steps, checkpoint=True)[1]
 
     def interrupt():
-        sent.append(time.clock_gettime(clock))
+        sent.append(time.process_time())
         os.kill(os.getpid(), signal.SIGINT)
 
     expected = ts.grad(final(50)[0].sum(), cell.U).numpy()
@@ -186,7 +186,7 @@ def interrupts(count):
         with pytest.raises(KeyboardInterrupt):
             timer.start()
             final(10**7) if loss is None else loss.backward()
-        delays.append(time.clock_gettime(clock) - sent[-1])
+        delays.append(time.process_time() - sent[-1])
         timer.join()
         assert_no_mode_is_left()
         np.testing.assert_array_equal(ts.grad(final(50)[0].sum(), cell.U).numpy(), expected)

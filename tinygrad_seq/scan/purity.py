@@ -12,18 +12,23 @@ generators are watched, and the snapshot is marked as partial. docs/scan.md list
 from __future__ import annotations
 
 import array
+import contextlib
 import functools
+import gc
 import io
 import logging
 import random
 import sys
 import threading
-from collections import deque
+import weakref
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from types import (
     BuiltinFunctionType,
     CodeType,
     FunctionType,
+    MappingProxyType,
     MethodType,
     MethodWrapperType,
     ModuleType,
@@ -162,6 +167,18 @@ class Snapshot:
         parts = ("func", "args", "keywords", "__func__", "fget", "fset")
         self._pending += [getattr(wrapper, name, None) for name in parts]
 
+    def view(self, view: Any) -> None:
+        self._pending += [view.obj] if type(view) is memoryview else gc.get_referents(view)
+
+    def weak(self, reference: Any) -> None:
+        with contextlib.suppress(ReferenceError):  # a proxy hands out its target's bound methods
+            is_proxy = type(reference) in weakref.ProxyTypes
+            self._pending.append(reference.__sizeof__.__self__ if is_proxy else reference())
+
+    def context_variable(self, variable: ContextVar[Any]) -> None:
+        self.watches.append(watch := watches.ContextVariable(variable))
+        self._pending.append(watch.before)
+
     def module(self, module: ModuleType) -> None:
         name = vars(module).get("__name__")
         if not is_library(name):
@@ -196,12 +213,16 @@ class Snapshot:
         else:
             self.is_partial = True
         if type(container) not in (tuple, list, dict):
-            self._pending.append(getattr(container, "default_factory", None))
             self.instance(container)
+        if isinstance(container, defaultdict):
+            self._pending.append(container.default_factory)
 
     def ndarray(self, values: np.ndarray) -> None:
         if values.dtype.hasobject:
             self.is_partial = True
+            if values.size <= MAX_ITEMS_FOLLOWED:
+                self.watches.append(watches.Objects(values))
+                self._pending += values.flat
         elif values.flags.writeable:
             self.watches.append(watches.watch_array(values))
             self.is_partial |= values.nbytes > watches.MAX_BYTES_COPIED
@@ -248,6 +269,9 @@ _KINDS: list[tuple[Any, Visit | None]] = [
     ((BuiltinFunctionType, MethodWrapperType), Snapshot.builtin),
     ((functools.partial, functools.partialmethod, functools.cached_property), Snapshot.wrapper),
     ((staticmethod, classmethod, property), Snapshot.wrapper),
+    ((MappingProxyType, memoryview), Snapshot.view),
+    ((weakref.ref, *weakref.ProxyTypes), Snapshot.weak),
+    (ContextVar, Snapshot.context_variable),
     (ModuleType, Snapshot.module),
     (type, Snapshot.kind),
     ((tuple, frozenset, list, dict, set, deque), Snapshot.container),

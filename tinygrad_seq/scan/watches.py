@@ -54,7 +54,7 @@ class Attributes(Watch):
             for name in now | before
             if now.get(name, MISSING) is not before.get(name, MISSING)
             # Python itself adds submodules, and notes such as `__slotnames__`.
-            and not (name.startswith("__") or type(now.get(name)) is ModuleType)
+            and not (name[:2] == name[-2:] == "__" or type(now.get(name)) is ModuleType)
         ]
 
     def change(self) -> Change | None:
@@ -127,6 +127,21 @@ class Slot(Watch):
             self.descriptor.__set__(self.owner, self.before)
 
 
+class ContextVariable(Watch):
+    """Its first assignment cannot be undone."""
+
+    def __init__(self, variable: Any) -> None:
+        self.variable, self.before = variable, variable.get(MISSING)
+
+    def change(self) -> Change | None:
+        unchanged = self.variable.get(MISSING) is self.before
+        return None if unchanged else Change("a context variable", self.variable)
+
+    def undo(self) -> None:
+        if self.before is not MISSING:
+            self.variable.set(self.before)
+
+
 class Items(Watch):
     """A list, a deque, a set or a dict."""
 
@@ -154,6 +169,17 @@ class Items(Watch):
                 container[key] = value
         else:
             (container.update if isinstance(container, set) else container.extend)(before)
+
+
+class Objects(Items):
+    """A NumPy array of Python objects."""
+
+    def _read(self) -> list[Any]:
+        return list(self.container.flat) if self.container.dtype == object else []
+
+    def undo(self) -> None:
+        for index, item in enumerate(self.before):
+            self.container.flat[index] = item
 
 
 class Ends(Watch):
