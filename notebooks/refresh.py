@@ -4,7 +4,6 @@ The stored outputs are what a reader sees on a code host, so refresh them after 
 notebook or to the pictures. A notebook that fails or warns is left as it was.
 """
 
-import re
 import sys
 from pathlib import Path
 
@@ -12,9 +11,6 @@ import nbformat
 from nbclient import NotebookClient
 
 NOTEBOOKS = sorted(Path(__file__).parent.glob("*.ipynb"))
-
-# The kernel gives each cell the name of a temporary file, which messages then quote.
-CELL_FILE = re.compile(r"/[\w./-]*/ipykernel_\d+/\d+\.py")
 
 
 def execute(path: Path) -> nbformat.NotebookNode:
@@ -29,11 +25,15 @@ def execute(path: Path) -> nbformat.NotebookNode:
 
 
 def refresh(path: Path) -> None:
-    """Replace a notebook's outputs with fresh ones that say nothing of this machine."""
+    """Replace a notebook's outputs with fresh ones, leaving out times and version numbers."""
     notebook = execute(path)
     notebook.metadata.language_info = {"name": "python"}
-    text = CELL_FILE.sub("cell", nbformat.writes(notebook))
-    path.write_text(text + "\n", encoding="utf-8")
+    for cell in notebook.cells:
+        for output in cell.get("outputs", []):
+            # A picture's HTML holds its still image, so the SVG beside it would only add bulk.
+            if "text/html" in output.get("data", {}):
+                output.data.pop("image/svg+xml", None)
+    nbformat.write(notebook, path)
 
 
 if __name__ == "__main__":

@@ -28,7 +28,8 @@ def sections_without_a_picture(cells):
             for heading in re.findall(r"^## (.*)", "".join(cell["source"]), re.MULTILINE):
                 pictured[heading] = False
         for output in cell.get("outputs", []):
-            if any(kind.startswith("image/") for kind in output.get("data", {})):
+            data = output.get("data", {})
+            if "image/png" in data or "<img " in "".join(data.get("text/html", "")):
                 pictured[heading] = True
     return [heading for heading, found in pictured.items() if not found]
 
