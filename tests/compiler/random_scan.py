@@ -210,8 +210,8 @@ class RandomScan:
             array = each.draw(rng, self.batch, (self.length,) * (each.role == "x"))
             kind = array.dtype.kind
             if self.has_bad_indices and each.limit:
-                info = np.iinfo(array.dtype)
-                bad = rng.choice([each.limit, -each.limit - 1, 1 << 20, info.min, info.max])
+                info, (limit,) = np.iinfo(array.dtype), sized([each.limit], self.batch)
+                bad = rng.choice([limit, -limit - 1, 1 << 20, info.min, info.max])
                 array.flat[rng.integers(array.size)] = bad
             if each.role == "x" and real.any() and not real.all():
                 array[~real] = np.nan if kind == "f" else 127

@@ -104,7 +104,7 @@ class Input:
     value: Value
     role: str  # "x", "state" or "const"
     domain: str  # an expression in the generator `r` and the shape `s`
-    limit: int | None = None  # of an index
+    limit: int | str | None = None  # of an index
 
     def draw(self, rng, batch, leading=()):
         shape = (*leading, *sized(self.value.shape, batch))
