@@ -49,7 +49,7 @@ class Function:
         if not inputs:
             raise TypeError(f"{type(self).__name__} expected at least one input, but got none")
         for name, value in vars(self).items():
-            trained = isinstance(value, Tensor) and value.requires_grad and thread.mode.recording
+            trained = isinstance(value, Tensor) and value.is_tracked() and thread.mode.recording
             if trained and all(value is not each for each in inputs):
                 raise TypeError(
                     f"{type(self).__name__}.{name} needs a gradient, but only a Function's inputs "

@@ -76,10 +76,18 @@ class Tensor(ArrayMethods, Exits):
         """Whether no recorded operation made this tensor."""
         return self.node is None or self.node.creator is None
 
+    def is_tracked(self) -> bool:
+        """Like `requires_grad`, but false for a placeholder, whose steps are not in the graph."""
+        return self.node is not None and self.node.requires_grad
+
     @property
     def requires_grad(self) -> bool:
         """Whether gradients flow to this tensor, or through it."""
-        return self.node is not None and self.node.requires_grad
+        if self.node is None and isinstance(self.array, Placeholder):
+            self.array.refuse(
+                "reads requires_grad, which may differ between steps", "leave that out"
+            )
+        return self.is_tracked()
 
     @requires_grad.setter
     def requires_grad(self, wanted: bool) -> None:
@@ -238,7 +246,7 @@ class Tensor(ArrayMethods, Exits):
             parts.append(f"dtype={self.dtype}")
         if self.size == 0 or self.size > np.get_printoptions()["threshold"]:
             parts.append(f"shape={self.shape}")
-        if self.requires_grad:
+        if self.is_tracked():
             parts.append("requires_grad=True")
         if self.name is not None:
             parts.append(f"name={self.name!r}")

@@ -13,6 +13,15 @@ from tinygrad_seq.native import memory
 from tinygrad_seq.native.memory import address
 
 
+def _require_room(size: int) -> None:
+    """The tape comes in pieces, each of which the system would grant until it ran out."""
+    if size > memory.INSTALLED:
+        raise MemoryError(
+            f"this scan would save {size / 2**30:.1f} GiB for backward, more than the machine has. "
+            "Pass checkpoint=True, run it under ts.no_grad(), or cut the sequence into chunks."
+        )
+
+
 class Run:
     def __init__(self, compiled: Compiled, schedule: Schedule, length: int, has_gaps: bool) -> None:
         """`has_gaps` says that the schedule leaves out some rows at some steps."""
@@ -48,8 +57,10 @@ class Run:
         return ys + [each.outward(part) for each, part in zip(self.compiled.state, self.carried)]
 
     def forward(self, xs: list[Any], state: list[Any], consts: list[Any]) -> list[np.ndarray]:
-        launch = self.bind(xs, state, consts)
         *earlier, last = self.schedule.spans
+        if len(last) > 1:
+            _require_room(self.plan.record * sum(segment.records for segment in last))
+        launch = self.bind(xs, state, consts)
         self.checkpoints = []
         for span in earlier:
             self.checkpoints.append([part.copy() for part in self.carried])

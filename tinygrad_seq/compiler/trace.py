@@ -87,7 +87,7 @@ class Trace:
     def placeholder(self, role: str, tensor: Tensor, shape: Shape) -> Tensor:
         if type(tensor.array) is Value:
             tensor.array.__array__()  # left over from another trace
-        result = wrap(self.input(role, (shape, tensor.array.dtype), tensor.requires_grad))
+        result = wrap(self.input(role, (shape, tensor.array.dtype), tensor.is_tracked()))
         if type(tensor) is WeakTensor:
             result.__class__ = WeakTensor
         return result
@@ -103,7 +103,7 @@ class Trace:
         """The value that stands for `tensor`: its placeholder, or else a const."""
         array = tensor.array
         if type(array) is Value:
-            if tensor.requires_grad:
+            if tensor.is_tracked():
                 self.refuse(
                     "has a Function that reads more than its arguments", "pass all it needs to it"
                 )
@@ -113,7 +113,7 @@ class Trace:
                 array.__array__()  # left over from another trace
         found = self.const_by_id.get(id(tensor))
         if found is None:
-            found = self.input("const", (array.shape, array.dtype), tensor.requires_grad)
+            found = self.input("const", (array.shape, array.dtype), tensor.is_tracked())
             self.const_by_id[id(tensor)] = found
             self.consts.append(found)
             self.const_tensors.append(tensor)
@@ -133,7 +133,7 @@ class Trace:
                 return self.parent.intercept(operation, inputs, mode)
             # Run once, an operation sees the sum of all steps' gradients. That suits a linear rule.
             may_not_suit = operation is CLIP_GRADIENT or type(operation) is UserOperation
-            if not (may_not_suit and mode.recording and any(t.requires_grad for t in inputs)):
+            if not (may_not_suit and mode.recording and any(t.is_tracked() for t in inputs)):
                 return None
         if type(operation) is UserOperation:
             return self._function(operation, inputs, mode)

@@ -6,6 +6,8 @@ ones.
 
 import ctypes
 import math
+import os
+import sys
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,12 @@ import numpy as np
 ALIGNMENT = 64
 POOLED_FROM = 1 << 16  # bytes; malloc recycles smaller blocks by itself
 POOL_LIMIT = 1 << 28  # bytes kept idle
+# Windows cannot say, but it refuses by itself what it cannot provide.
+INSTALLED = (
+    os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if sys.platform in ("linux", "darwin")
+    else math.inf
+)
 
 # Idle blocks by size. No lock: a lease can die inside any allocation, on any thread, and each
 # list and dict operation used here is atomic.

@@ -47,7 +47,7 @@ def astype(x: Any, dtype: Any) -> Tensor:
 
 def unchanged(x: Tensor) -> Tensor:
     """The result of an operation that had nothing to do: `x`, but outside the graph in no_grad."""
-    if thread.mode.recording or not (x.requires_grad or isinstance(x.array, Placeholder)):
+    if thread.mode.recording or not (x.is_tracked() or isinstance(x.array, Placeholder)):
         return x
     return ops.copy(x)
 

@@ -148,7 +148,7 @@ def _outside_graph(function: Any, name: str, args: Any, kwargs: dict[str, Any]) 
                 f"calls np.{name}, which is not one of our operations",
                 "write it with ts operations",
             )
-    tracked = thread.mode.recording and any(tensor.requires_grad for tensor in tensors)
+    tracked = thread.mode.recording and any(tensor.is_tracked() for tensor in tensors)
     tracked = tracked and name not in _BLIND
     written = flatten([kwargs.get("out"), args[:1] if function.__name__ in _WRITING else None])[0]
     if any(isinstance(each, Tensor) for each in written):

@@ -94,6 +94,9 @@ if hasattr(os, "register_at_fork"):
 
 def current_stream() -> Stream:
     """The stream that this thread draws from."""
+    if thread.mode.trace is not None:
+        action = "makes initial weights, or reads or sets the random state"
+        thread.mode.trace.refuse(action, "do that before the scan")
     return _streams.own or _Streams.shared
 
 
@@ -120,8 +123,6 @@ def get_state() -> tuple[int, int]:
 
 def set_state(state: tuple[int, int]) -> None:
     """Go back to what `get_state` returned."""
-    if thread.mode.trace is not None:
-        thread.mode.trace.refuse("sets the random seed", "set it before the scan")
     current_stream().restart(*map(operator.index, state))
     _Streams.seeded |= _streams.own is None
 

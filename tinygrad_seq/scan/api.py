@@ -141,5 +141,5 @@ def _without_steps(call: Scan) -> Pair:
         if call.loop.mask is not None:
             require_batch_axis([y], call.loop.mask.shape[1])
         zeros = ops.zeros((call.loop.length, *y.shape), y.dtype)
-        ys.append(_Unaffected()(zeros, y) if y.requires_grad else zeros)
+        ys.append(_Unaffected()(zeros, y) if y.is_tracked() else zeros)
     return ys, call.state

@@ -131,7 +131,10 @@ def _require_repeatable(first: Traced, second: Traced, snapshot: Snapshot) -> No
     def same(a: Tensor, b: Tensor) -> bool:
         return a.array is b.array or np.array_equal(a.array, b.array, equal_nan=True)
 
-    if first.structure != second.structure or not all(map(same, first.consts, second.consts)):
+    # The trie of structures may have started afresh between the two traces.
+    is_alike = first.structure == second.structure
+    is_alike = is_alike or first.step.graph().key() == second.step.graph().key()
+    if not is_alike or not all(map(same, first.consts, second.consts)):
         raise Spoiled(
             "the step did something different when it was traced a second time, so it depends on "
             f"more than its inputs, in {_start(snapshot)}\nPass compile=False. {_BE_PURE}"
