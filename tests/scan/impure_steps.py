@@ -2,6 +2,7 @@
 
 import array
 import collections
+import contextvars
 import dataclasses
 import functools
 import itertools
@@ -10,6 +11,7 @@ import random
 import sys
 import threading
 import types
+import weakref
 
 import numpy as np
 
@@ -70,6 +72,23 @@ def previous_input_kept_on_the_cell():
             return change, h + change
 
     return Difference()
+
+
+@impure
+def layer_made_at_the_first_step():
+    class Lazy(nn.Cell):
+        def forward(self, x, h):
+            if not hasattr(self, "linear"):
+                self.linear = nn.Linear(3, 3)
+            self.last = self.linear(x)
+            return self.last, h
+
+    return Lazy()
+
+
+@impure
+def layer_made_at_every_step():
+    return lambda x, h: (nn.Linear(3, 3)(x), h)
 
 
 @impure
@@ -266,6 +285,10 @@ class Slotted:
     t: int = 0
 
 
+class DotDict(dict):
+    __getattr__, __setattr__ = dict.__getitem__, dict.__setitem__
+
+
 class Local(threading.local):
     t = 0
 
@@ -282,6 +305,7 @@ for name, make in {
     "dataclass_with_slots": Slotted,
     "dataclass_made_by_a_call": dataclasses.make_dataclass("Made", [("t", int, 0)]),
     "namespace": lambda: types.SimpleNamespace(t=0),
+    "dict_with_attributes": lambda: DotDict(t=0),
     "thread_local": Local,
 }.items():
     IMPURE[name] = functools.partial(_incrementing, make)
@@ -315,6 +339,20 @@ def _using(make, tick):
     return counting(lambda: tick(thing))
 
 
+def _context_variable():
+    variable = contextvars.ContextVar("t")
+    variable.set(0)
+    return variable
+
+
+_CLOCKS = []
+
+
+def _kept_clock():
+    _CLOCKS.append(Clock())
+    return _CLOCKS[-1]
+
+
 def _first(iterator):
     for item in iterator:
         return item
@@ -346,6 +384,12 @@ for name, pair in {
     "numpy_array": (lambda: np.zeros(5000), lambda box: _bump(box, 1234)),
     "numpy_view": (lambda: np.zeros((4, 4)).T[1::2], lambda box: _bump(box, (1, 1))),
     "numpy_scalar_array": (lambda: np.zeros(()), lambda box: _bump(box, ())),
+    "object_array": (lambda: np.array([0], object), _bump),
+    "memory_view": (lambda: memoryview(bytearray(1)), _bump),
+    "read_only_mapping": (lambda: types.MappingProxyType({0: Clock()}), lambda box: box[0]()),
+    "context_variable": (_context_variable, lambda box: box.set(box.get() + 1).old_value),
+    "weak_reference": (lambda: weakref.ref(_kept_clock()), lambda reference: reference()()),
+    "weak_proxy": (lambda: weakref.proxy(_kept_clock()), lambda proxy: proxy()),
     "tensor_assign": (lambda: ts.zeros(()), lambda t: t.assign(t + 1).item()),
     "itertools_count": (itertools.count, next),
     "bound_next": (lambda: itertools.count().__next__, lambda tick: tick()),

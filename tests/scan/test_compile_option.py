@@ -122,6 +122,7 @@ class Median(ts.Function):
         lambda x, h: h + ts.jacobian(ts.tanh, x[0])[0],
         lambda x, h: (h + x).retain_grad(),
         lambda x, h: h + ts.tensor(x.detach()),
+        lambda x, h: h * (2 if x.requires_grad else 3),
     ],
 )
 def test_what_does_not_compile_gives_the_loops_result(update):
