@@ -26,9 +26,8 @@ def target(request):
 
 def assembly(text, target):
     """Generate an object file, check whose it is, and return the same code as text."""
-    context = llvm.create_context()
-    module, machine = jit.optimised(text, target, context)
-    with module:
+    with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+        machine = jit.prepare(module, target)
         offset, signature = TARGETS[target]
         assert machine.emit_object(module)[offset:].startswith(signature)
         return machine.emit_assembly(module)

@@ -5,12 +5,14 @@ from __future__ import annotations
 import ctypes
 import os
 import threading
+import weakref
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 from tinygrad_seq.native.target import Target, host
 
-# Held while code is generated. A fork waits for it, so that no child inherits a half-made module.
+# Held while code is made or freed. A fork waits for it, so that no child finds LLVM half-way.
 compiling = threading.RLock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
@@ -20,8 +22,8 @@ if hasattr(os, "register_at_fork"):
     )
 
 
-def optimised(text: str, target: Target, context: Any) -> tuple[Any, Any]:
-    """Parse, verify and tidy a module. Return it with a machine to generate its code."""
+def prepare(module: Any, target: Target) -> Any:
+    """Verify and tidy a parsed module. Return a machine to generate its code."""
     import llvmlite.binding as llvm
 
     llvm.initialize_native_target()
@@ -30,7 +32,6 @@ def optimised(text: str, target: Target, context: Any) -> tuple[Any, Any]:
     machine = llvm.Target.from_triple(target.triple).create_target_machine(
         cpu=target.cpu, features=target.features, opt=2, jit=True
     )
-    module = llvm.parse_assembly(text, context)
     module.triple, module.data_layout = target.triple, str(machine.target_data)
     module.verify()
     # The IR is vectorised and unrolled already. It only needs its variables put in registers.
@@ -42,7 +43,12 @@ def optimised(text: str, target: Target, context: Any) -> tuple[Any, Any]:
         passes.add_sroa_pass()
         passes.add_simplify_cfg_pass()
         passes.run(module, builder)
-    return module, machine
+    return machine
+
+
+def _free(parts: ExitStack) -> None:
+    with compiling:
+        parts.close()
 
 
 class MachineCode:
@@ -51,10 +57,16 @@ class MachineCode:
     def __init__(self, text: str) -> None:
         import llvmlite.binding as llvm
 
+        # A context must outlive what was made in it. Left to itself, the collector of reference
+        # cycles would close the context first, and the engine would then free its module twice.
+        parts = ExitStack()
+        weakref.finalize(self, _free, parts).atexit = False
         with compiling:
             # A context of its own, since a context keeps every constant that it has seen.
-            self._context = llvm.create_context()
-            self._engine = llvm.create_mcjit_compiler(*optimised(text, host(), self._context))
+            context = parts.enter_context(llvm.create_context())
+            module = parts.enter_context(llvm.parse_assembly(text, context))
+            machine = prepare(module, host())
+            self._engine = parts.enter_context(llvm.create_mcjit_compiler(module, machine))
             self._engine.finalize_object()
 
     def address(self, name: str) -> int:
