@@ -34,14 +34,15 @@ def run(length, batch, temperature=0.5, **options):
 
 @pytest.mark.parametrize(("length", "batch"), SHAPES)
 def test_a_new_length_or_batch_size_compiles_nothing(compiled, length, batch):
-    run(5, 5)
+    # In a batch of one, a per-row const looks like a shared one, so that batch has its own code.
+    run(5, 1 if batch == 1 else 5)
     compiled.clear()
     run(length, batch)
     assert not compiled
 
 
 @pytest.mark.parametrize("cell", [ts.nn.RNNCell, ts.nn.LSTMCell, ts.nn.GRUCell])
-def test_nor_does_it_for_a_layer(compiled, cell):
+def test_without_per_row_consts_a_batch_of_one_shares_the_code_too(compiled, cell):
     layer = ts.nn.Recurrent(cell(3, HIDDEN))
     for length, batch in [(5, 5), *SHAPES]:
         compiled.clear()
