@@ -59,6 +59,7 @@ class Gather(Operation):
     def forward(self, x: Any, index: Any) -> Any:
         if self.aligned == 0:
             out = memory.empty(index.shape + x.shape[1:], x.dtype)
+            index = index.astype(np.intp, copy=False)  # a 32-bit NumPy 2.0 refuses int64
             return np.take(x, index, axis=0, out=out, mode="clip")  # "raise" would buffer
         return x[(*np.indices(index.shape, sparse=True)[: self.aligned], index)]
 
