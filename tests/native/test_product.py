@@ -22,6 +22,7 @@ SHAPES = [
     (5, 513, 70),
     (1, 1030, 129),
     (9, 17, 800),
+    (3, 40, 1024),  # so few rows that nothing is packed, and many panels for each thread
 ]
 
 

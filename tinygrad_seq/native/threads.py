@@ -90,7 +90,7 @@ def emit_team(target: Target) -> Module:
 
     code = module.function("fork_join", POINTER, POINTER, POINTER, INT)
     mailboxes, task, arguments, parts = code.parameters
-    alone = (mailboxes == 0) | (parts == 1)
+    alone = (mailboxes == 0) | (parts <= 1)  # there may be none
     with code.when(alone), code.loop(0, parts) as part:
         code.call(task, [arguments, part])
     with code.when(~alone):
