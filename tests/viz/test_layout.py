@@ -3,7 +3,9 @@ import itertools
 import numpy as np
 import pytest
 
-from tests.viz.reading import GRAPHS
+import tinygrad_seq as ts
+from tests.viz.reading import GRAPHS, GatedCell, leaf, sequence
+from tinygrad_seq import nn
 from tinygrad_seq.viz.figure import Figure
 from tinygrad_seq.viz.layout import lay_out_tiles
 from tinygrad_seq.viz.names import Names
@@ -13,8 +15,12 @@ from tinygrad_seq.viz.run import watch
 
 
 def figure_of(name):
+    return laid_out(GRAPHS[name]())
+
+
+def laid_out(y):
     with np.errstate(all="ignore"):
-        run = watch(GRAPHS[name](), None)
+        run = watch(y, None)
     figure = Figure(run, Names(run, Namespace({})), True)
     lay_out_tiles(figure)
     arrange(figure)
@@ -50,3 +56,24 @@ def test_time_runs_right_layers_stack_and_the_state_follows_its_direction():
         state = [wire for wire in figure.wires if wire.is_state and wire.source in row]
         assert len(state) == 2 * 4
         assert {wire.tip[0] < wire.points[0][0] for wire in state} == {row[0].block.loop.reverse}
+
+
+@pytest.mark.parametrize("make", [GatedCell, nn.LSTMCell])
+@pytest.mark.parametrize("reverse", [False, True])
+def test_the_first_and_last_steps_look_like_the_others(make, reverse):
+    _, state = nn.Recurrent(make(3, 4))(sequence(3), reverse=reverse, compile=True)
+    figure = laid_out((state[0] if isinstance(state, tuple) else state).sum())
+    first, middle, last = (
+        [(type(box.subject), box.x, box.y) for box in tile.boxes.values() if box.subject]
+        for tile in figure.rows[0]
+    )
+    assert first == middle == last
+
+
+def test_showing_the_first_step_whole_invents_no_gradient():
+    w = leaf(2.0)
+    _, h = ts.scan(lambda _, h: (None, ts.sqrt(h) + w), None, 0.0, steps=2, compile=True)
+    run = watch(h, None)
+    assert [node.name for node in run.shown] == ["sqrt", "add"] * 2
+    assert run.sent[run.shown[0]] == [None]  # it would be infinite
+    assert list(run.leaf_grads.values()) == [ts.grad(h, w).item()]

@@ -188,6 +188,7 @@ def test_clicked_parameters_show_their_grad(visit, compile):
     loss = loss_of(layer, 7, compile=compile)
     page = visit(viz.step_through(loss).html)
     loss.backward()
+    press(page, "fit")
     for path, parameter in layer.named_parameters():
         page.locator(".variable", has_text=re.compile(f"^layer.{path}")).first.click()
         for role, expected in [("value", parameter), ("gradient", parameter.grad)]:
@@ -305,3 +306,17 @@ def test_themes(visit):
         ink = page.locator(".named .label").evaluate("e => getComputedStyle(e).fill")
         paper, ink = (sum(map(int, re.findall(r"\d+", colour))) for colour in (paper, ink))
         assert (ink - paper if dark else paper - ink) > 500
+
+
+def test_a_deep_model_opens_legibly_and_the_menu_names_its_layers(visit):
+    deep = nn.LSTM(3, 4, num_layers=2, bidirectional=True)
+    page = visit(viz.step_through(loss_of(deep, 7)).html)
+    first = page.locator('[data-actor="0"]').bounding_box()
+    assert first["height"] > 11 and 0 < first["y"] < page.viewport_size["height"]
+    press(page, "fit")
+    assert page.locator('[data-actor="0"]').bounding_box()["height"] < first["height"] / 2
+
+    menu = page.locator("select")
+    width = menu.bounding_box()["width"]
+    menu.evaluate("menu => menu.style.cssText = 'width: max-content; max-width: none'")
+    assert width >= menu.bounding_box()["width"]

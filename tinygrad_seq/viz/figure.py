@@ -215,4 +215,5 @@ class Figure:
 
     def _is_data(self, variable: Variable) -> bool:
         # An initial state keeps one box, as the state has in the other steps.
-        return not self.names.label(variable).endswith(" init")
+        is_state = variable.creator is not None or variable in self.run.initial_states
+        return not (is_state or self.names.label(variable).endswith(" init"))

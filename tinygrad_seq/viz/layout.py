@@ -34,16 +34,13 @@ ORDERED = ("subtract", "divide", "matmul", "tensor_power", "concatenate")
 
 def lay_out_tiles(figure: Figure) -> None:
     """Give each tile a size, and its boxes and links their places within it."""
-    alike: dict[Hashable, list[Tile]] = {}
     for tile in figure.tiles.values():
         if tile.block.folded:
             tile.width, tile.height = FOLD_WIDTH, FOLD_HEIGHT
-        else:
-            alike.setdefault(_structure(tile), []).append(tile)
     state = [wire for wire in figure.wires if wire.is_state]
     sides = {wire.start: 1 for wire in state} | {wire.end: -1 for wire in state}
 
-    for group in alike.values():
+    for group in _alike([tile for tile in figure.tiles.values() if not tile.block.folded]):
         wanted = {}  # for the boxes that the state passes, the side that should be free
         for index, boxes in enumerate(zip(*(tile.boxes.values() for tile in group))):
             width, height = max(box.width for box in boxes), max(box.height for box in boxes)
@@ -57,9 +54,29 @@ def lay_out_tiles(figure: Figure) -> None:
             _place(tile, layout.mirrored() if reverse else layout)
 
 
-def _structure(tile: Tile) -> tuple[Any, ...]:
+def _alike(tiles: list[Tile]) -> list[list[Tile]]:
+    """The tiles that can share a layout, which is that of the first in each group.
+
+    Often only the last step has a result that leaves the loop. The others leave its exit unused.
+    """
+    groups: list[list[Tile]] = []
+    by_structure: dict[Hashable, list[Tile]] = {}
+    for tile in sorted(tiles, key=lambda tile: -len(tile.boxes)):
+        if _structure(tile) not in by_structure:
+            groups.append([])
+            exits = sum(box.rank == "max" for box in tile.boxes.values()) if tile.block.loop else 0
+            for unused in range(exits + 1):
+                by_structure.setdefault(_structure(tile, unused), groups[-1])
+        by_structure[_structure(tile)].append(tile)
+    return groups
+
+
+def _structure(tile: Tile, unused_exits: int = 0) -> tuple[Any, ...]:
+    """What decides the layout. The exits are a tile's last boxes, on its last links."""
     boxes = tuple((type(box.subject), box.rank) for box in tile.boxes.values())
-    return tile.sideways, tile.block.loop is None, boxes, tuple(tile.numbered_links())
+    links = tuple(tile.numbered_links())
+    end = -unused_exits or None
+    return tile.sideways, tile.block.loop is None, boxes[:end], links[:end]
 
 
 def _tidiest(tile: Tile, wanted: dict[int, int]) -> Layout:

@@ -15,6 +15,7 @@ from tinygrad_seq.autograd.mode import Observer, override, thread
 from tinygrad_seq.autograd.nodes import FunctionNode, Variable
 from tinygrad_seq.autograd.operation import Compound, Operation, apply
 from tinygrad_seq.autograd.tensor import Tensor, wrap
+from tinygrad_seq.scan.compiled import CompiledScan
 from tinygrad_seq.viz.python_loops import scopes_in_python_loops
 from tinygrad_seq.viz.timeline import Selection, moment_of
 from tinygrad_seq.viz.traced_functions import restore_arguments
@@ -41,13 +42,16 @@ class Replay(Observer):
         root: the copy of `y`.
         values: the arrays that the shown operations read and made.
         originals: for each variable of the copy in `values`, the user's, if it has one.
+        initial_states: the constants that compiled scans start from.
     """
 
     def __init__(self, y: Tensor, selection: Selection, *others: Observer) -> None:
         self.selection = selection
         self.values: dict[Variable, Any] = {}
         self.originals: dict[Variable, Variable] = {}
+        self.initial_states: set[Variable] = set()
         self._shown = 0
+        self._only_for_show: set[Variable] = set()  # recorded, though they need no gradient
         # The copies that an operation has yet to read.
         self._copies: dict[Variable, Tensor] = {}
 
@@ -64,6 +68,8 @@ class Replay(Observer):
                         self._copies.pop(variable, None)
 
         root = self._copies.pop(y.variable()) if graph.functions else _leaf(y.variable(), y.array)
+        for variable in self._only_for_show:
+            variable.requires_grad = False
         self.root = root.variable()
         self.values[self.root], self.originals[self.root] = root.array, y.variable()
 
@@ -75,6 +81,8 @@ class Replay(Observer):
                 self._copies[variable] = _leaf(variable, _still_there(kept, node))
             inputs.append(self._copies[variable])
 
+        if isinstance(node.operation, CompiledScan):
+            self._show_initial_state(node, node.operation, inputs)
         if isinstance(node.operation, Compound):
             results = node.operation.expand(*inputs)
         elif isinstance(node.operation, UserOperation):
@@ -90,6 +98,20 @@ class Replay(Observer):
             if twin in self.values:
                 self.originals[twin] = variable
 
+    def _show_initial_state(
+        self, node: FunctionNode, scan: CompiledScan, inputs: list[Tensor]
+    ) -> None:
+        """Have the work on a constant state recorded, so that the first step is like the others."""
+        _, positions, _ = scan.split(range(len(inputs)))
+        for result, position in enumerate(positions, len(scan.traced.step.ys)):
+            if scan.carries_gradient(result) and not inputs[position].requires_grad:
+                inputs[position] = _leaf(node.inputs[position], inputs[position].array)
+                variable = inputs[position].variable()
+                variable.requires_grad = True
+                self.originals[variable] = node.inputs[position]
+                self.initial_states.add(variable)
+                self._only_for_show.add(variable)
+
     def _recall(self, node: FunctionNode, inputs: list[Tensor], output: Variable) -> Tensor:
         """Record a user's function without calling it: it may draw numbers or keep notes."""
         out = _still_there(output.value if node.out is None else node.out, node)
@@ -101,10 +123,14 @@ class Replay(Observer):
         return result
 
     def on_forward(self, operation: Operation, inputs: Sequence[Tensor], out: Tensor) -> None:
-        if not out.requires_grad or not self.selection.shows(moment_of(thread.mode.scope)):
+        if not out.requires_grad:
             return
         node = out.variable().creator
         assert node is not None
+        if self._only_for_show.issuperset(each for each in node.inputs if each.requires_grad):
+            self._only_for_show.add(out.variable())
+        if not self.selection.shows(moment_of(node.scope)):
+            return
         restore_arguments(node, inputs)
         self._shown += 1
         if self._shown > MOST_OPERATIONS:

@@ -65,6 +65,7 @@ class Run(Observer):
         replay = Replay(y, selection)
         selection.require_in_range()
         self.root, self.values, self.originals = replay.root, replay.values, replay.originals
+        self.initial_states = replay.initial_states
         self.output = {node: outputs[0] for node, outputs in functions_behind([self.root]).items()}
         self.blocks = blocks_of(sorted(self.output, key=attrgetter("order")), selection)
         self.block_of = {node: block for block in self.blocks for node in block.nodes}
@@ -77,7 +78,9 @@ class Run(Observer):
         known = dict.fromkeys(v for v in (*used, self.root) if v in self.values)
         self.variables = {variable: index for index, variable in enumerate(known)}
 
-        self.sent: dict[FunctionNode, list[Any]] = {}
+        self.sent: dict[FunctionNode, list[Any]] = {
+            node: [None] * len(node.inputs) for node in self.shown
+        }
         self.sent_by_fold: dict[Block, dict[Variable, Tally]] = {each: {} for each in self.blocks}
         self.grads: dict[Variable, Any] = {}
         self.profiles: dict[Block, dict[int, float]] = {each: {} for each in self.blocks}

@@ -1,5 +1,7 @@
 // Pan and zoom: which part of the scene the stage shows.
 
+const LEGIBLE = 0.45; // of the readable scale
+
 class Camera {
   constructor(stage, scene, onClick) {
     this.stage = stage;
@@ -8,9 +10,9 @@ class Camera {
     this.whole = { x: 0, y: 0, width, height };
     this.view = this.goal = { x: width / 2, y: height / 2, scale: 1 };
     this.chosenScale = null; // once the user has zoomed, following keeps their scale
-    this.fitted = true;
+    this.reframe = () => this.fit(false); // how to keep the view when the stage changes size
     this.listen(onClick);
-    new ResizeObserver(() => (this.fitted ? this.fit(false) : this.move(this.goal))).observe(stage);
+    new ResizeObserver(() => this.reframe()).observe(stage);
   }
 
   // The scale at which the picture's 12-pixel labels are nearly as large as the panel's text.
@@ -25,7 +27,21 @@ class Camera {
   fit(glide = true) {
     const { width, height } = this.whole;
     this.move({ x: width / 2, y: height / 2, scale: Math.min(this.scaleFor(this.whole), 1.6 * this.readable()) }, glide);
-    this.fitted = true;
+    this.reframe = () => this.fit(false);
+  }
+
+  // The whole graph if its labels can be made out, and otherwise its top left corner.
+  overview(glide = true) {
+    const { width, height } = this.whole;
+    if (this.scaleFor(this.whole) >= LEGIBLE * this.readable()) this.fit(glide);
+    else {
+      const across = this.stage.clientWidth / width;
+      const scale = Math.min(Math.max(across, LEGIBLE * this.readable()), this.readable());
+      const corner = (span, whole) => Math.min(whole, span) / 2;
+      const [x, y] = [corner(this.stage.clientWidth / scale, width), corner(this.stage.clientHeight / scale, height)];
+      this.move({ x, y, scale }, glide);
+    }
+    this.reframe = () => this.overview(false);
   }
 
   // The box around some elements, in the scene's coordinates.
@@ -76,7 +92,7 @@ class Camera {
     const [from, began] = [this.view, performance.now()];
     const duration = glide && !matchMedia("(prefers-reduced-motion)").matches ? 260 : 0;
     this.goal = goal;
-    this.fitted = false;
+    this.reframe = () => this.move(goal);
     cancelAnimationFrame(this.animation);
     const tick = () => {
       const time = duration ? Math.min((performance.now() - began) / duration, 1) : 1;

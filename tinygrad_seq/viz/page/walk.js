@@ -138,7 +138,7 @@ class Walk {
     if (!this.following) return;
     const active = this.actors[this.current] ?? lit[0];
     if (active) this.camera.follow(active, lit);
-    else this.camera.fit();
+    else this.camera.overview();
   }
 
   // Mark what has happened, what is happening and what is to come. Return the variables in play.
