@@ -169,3 +169,13 @@ def test_mistaken_arguments(path):
         ts.save(nn.Linear(1, 1), path)
     with pytest.raises(TypeError, match="the model itself"):
         ts.save(path, nn.Linear(1, 1).state_dict())
+
+
+@pytest.mark.parametrize("where", [b"3141", np.float64(2.5).tobytes()], ids=["text", "array"])
+def test_a_changed_bit_is_noticed(path, where):
+    ts.save(path, extra={"epoch": 3141, "a": np.full(1, 2.5), "none": np.zeros((0, 2))})
+    data = bytearray(path.read_bytes())
+    data[data.index(where)] ^= 1
+    path.write_bytes(data)
+    with pytest.raises(ValueError, match="checksum"):
+        ts.load(path)

@@ -6,6 +6,7 @@ import contextlib
 import json
 import math
 import os
+import zlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,6 +18,7 @@ from tinygrad_seq.tree import MAX_DEPTH
 
 FORMAT_VERSION = 1
 _VERSION_KEY, _CONTENTS_KEY = "tinygrad_seq.format_version", "tinygrad_seq.contents"
+_CHECKSUM_KEY = "tinygrad_seq.crc32"
 _MAX_HEADER = 100_000_000  # bytes; safetensors refuses to read a longer one
 
 Path = str | os.PathLike[str]
@@ -45,6 +47,7 @@ def save(
     arrays: dict[str, np.ndarray] = {}
     encoded = {name: _encode(value, name, arrays, 0) for name, value in contents.items()}
     metadata = {_VERSION_KEY: str(FORMAT_VERSION), _CONTENTS_KEY: json.dumps(encoded)}
+    metadata[_CHECKSUM_KEY] = _checksum(metadata[_CONTENTS_KEY], arrays)
     if len(json.dumps(metadata)) > _MAX_HEADER:
         raise ValueError("save cannot hold over 100 MB of lists and text; store them as arrays")
     _replace(path, safetensors.numpy.save(arrays, metadata))
@@ -153,6 +156,14 @@ def _decode(value: Any, arrays: dict[str, np.ndarray]) -> Any:
     return value
 
 
+def _checksum(contents: str, arrays: dict[str, np.ndarray]) -> str:
+    """safetensors has none, and a changed byte of a weight is still a number."""
+    crc = zlib.crc32(contents.encode())
+    for _, array in sorted(arrays.items()):
+        crc = zlib.crc32(np.ascontiguousarray(array, array.dtype.newbyteorder("<")).data, crc)
+    return f"{crc:08x}"
+
+
 def _read(path: Path) -> dict[str, Any]:
     import safetensors
 
@@ -170,6 +181,9 @@ def _read(path: Path) -> dict[str, Any]:
         contents = {k: _decode(v, arrays) for k, v in json.loads(metadata[_CONTENTS_KEY]).items()}
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise ValueError(f"{damaged} ({error!r}); use another copy") from error
+    expected = metadata.get(_CHECKSUM_KEY)
+    if expected is not None and expected != _checksum(metadata[_CONTENTS_KEY], arrays):
+        raise ValueError(f"{damaged} (its checksum does not match); use another copy")
     match contents:
         case {"random": (int(), int()), "extra": _}:
             return contents
