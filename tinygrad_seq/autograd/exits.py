@@ -74,6 +74,10 @@ class Exits:
     def __int__(self) -> int:
         return int(self.item())
 
+    def __round__(self, digits: int | None = None) -> Any:
+        self._refuse_to_lose_gradient()
+        return round(self.item(), digits)
+
     def __index__(self) -> int:
         if self.array.dtype.kind not in "iu" or self.array.shape:
             raise TypeError(

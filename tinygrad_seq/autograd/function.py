@@ -35,6 +35,11 @@ class Function:
     derivatives. `forward` may also call anything else that takes arrays, without compiling.
     """
 
+    def __init__(self, *misplaced: Any) -> None:
+        if misplaced:
+            name = type(self).__name__
+            raise TypeError(f"{name} takes its inputs in a second call: write {name}()(x)")
+
     def forward(self, *inputs: Any) -> Any:
         """Return the one output."""
         raise NotImplementedError(f"{type(self).__name__} needs a forward(self, *inputs) method")
@@ -89,9 +94,15 @@ class UserOperation(Operation):
         on_tensors = isinstance(grad, Tensor)
         arguments = (grad, out, *inputs)
         with override(default_float=grad.dtype, observers=()):
-            results = self.function.backward(
-                *(arguments if on_tensors else map(read_only, arguments))
-            )
+            try:
+                results = self.function.backward(
+                    *(arguments if on_tensors else map(read_only, arguments))
+                )
+            except TypeError as error:
+                never_entered = error.__traceback__ and not error.__traceback__.tb_next
+                if never_entered:
+                    error.add_note("Define it as backward(self, grad, out, *inputs).")
+                raise
         if not isinstance(results, (tuple, list)):
             results = (results,)
         if len(results) != len(inputs):

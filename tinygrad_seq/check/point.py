@@ -34,7 +34,7 @@ class Point:
         if not any(out.size for out in outputs):
             raise GradcheckError(
                 "gradcheck has nothing to check: the function returned no floating values. Return "
-                "a tensor, or nested tensors."
+                "a tensor, or nested tensors, and give inputs as floats: 2.0, not 2."
             )
         # Random, because with equal weights the errors of a softmax cancel.
         self.weights = [random_weights(random, o.shape) * np.isfinite(o) for o in self.outputs]

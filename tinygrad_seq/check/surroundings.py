@@ -1,4 +1,8 @@
-"""The tensors, modules and random generators that a function reaches, and how to put them back."""
+"""The tensors, modules and random generators that a function reaches, and how to put them back.
+
+Unlike the snapshot around a trace, this follows every attribute and names what it finds, and it
+leaves the user's own lists and counters alone.
+"""
 
 from __future__ import annotations
 
@@ -15,11 +19,13 @@ import numpy as np
 from tinygrad_seq import nn
 from tinygrad_seq.autograd.tensor import Tensor
 from tinygrad_seq.scan.reading import is_library, lineage, mentions
+from tinygrad_seq.scan.watches import watch_generator
 
 # The search is for a model, so it passes by what looks like a data set or another library.
 MAX_ITEMS = 4096
 MAX_DEPTH = 6  # in functions and other objects; modules and containers do not count
 _PLAIN = (str, bytes, int, float, type(None), np.ndarray, np.generic, type, ModuleType)
+_NUMPY_GENERATORS = (np.random.Generator, np.random.RandomState, np.random.BitGenerator)
 
 
 class Surroundings:
@@ -64,12 +70,8 @@ class Surroundings:
             undo = _refill, vars(value), vars(value).copy()
         elif in_module and isinstance(value, (list, dict)) and _holds_tensors(value):
             undo = _refill, value, value.copy()
-        elif isinstance(value, np.random.Generator):
-            undo = setattr, value.bit_generator, "state", value.bit_generator.state
-        elif isinstance(value, np.random.RandomState):
-            undo = value.set_state, value.get_state(legacy=False)
-        elif type(value) is random.Random:
-            undo = value.setstate, value.getstate()
+        elif isinstance(value, _NUMPY_GENERATORS) or type(value) is random.Random:
+            undo = (watch_generator(value).undo,)
         else:
             return
         self._undo.append(functools.partial(undo[0], *undo[1:]))

@@ -8,7 +8,7 @@ import numpy as np
 
 from tinygrad_seq import ops
 from tinygrad_seq.autograd.tensor import Tensor
-from tinygrad_seq.tree import describe, flatten, leaves_like, tree_map
+from tinygrad_seq.tree import MAX_DEPTH, describe, flatten, leaves_like, tree_map
 
 
 def require_sizes(owner: object, **sizes: Any) -> None:
@@ -36,15 +36,27 @@ def require_pair(cell: object, result: Any) -> Any:
 
 
 def cast(values: Any, dtype: np.dtype | None) -> Any:
-    """Nested values with their arrays as Tensors, and the floating ones in `dtype`."""
+    """Nested values with their arrays as Tensors, and the floating ones in `dtype`.
+
+    A list of lists of plain numbers is one array.
+    """
     if isinstance(values, (Tensor, np.ndarray)):
         kind = values.dtype.kind
         return ops.as_tensor(values, dtype if kind == "f" else None) if kind in "fbiu" else values
     if type(values) is tuple:
         return tuple([cast(each, dtype) for each in values])
+    if _spells_an_array(values):
+        return cast(ops.as_tensor(values), dtype)
     if isinstance(values, (tuple, list, dict)):
         return tree_map(lambda leaf: cast(leaf, dtype), values)
     return values
+
+
+def _spells_an_array(value: Any) -> bool:
+    depth = 0
+    while type(value) is list and value and depth < MAX_DEPTH:
+        value, depth = value[0], depth + 1
+    return depth > 1 and isinstance(value, (int, float, np.number))
 
 
 def shape_of(value: Any) -> tuple[int, ...]:

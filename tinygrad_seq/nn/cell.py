@@ -50,6 +50,7 @@ class Cell(Module):
         if args and (len(args) > 1 or not context):
             x, state, *others = args if len(args) > 1 else (*args, None)
             if state is None and knows_its_state(self):
+                x = cast(x, parameter_dtype(self))
                 state = self.initial_state(rows_of(x, self))
             args = (*cast((x, state), parameter_dtype(self)), *others)
             self.check_step(args[0], args[1])

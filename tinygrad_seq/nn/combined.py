@@ -32,11 +32,11 @@ class Bidirectional(SequenceLayer):
     ) -> tuple[Any, Any]:
         """Return the joined outputs, and the pair of final states. See `Recurrent.forward`."""
         onward, back = _shares(self, 2, state, context, options)
-        ahead, first = self.forward_layer(xs, **onward)
+        ahead, first = _run(self.forward_layer, xs, onward)
         back["reverse"] = not back.get("reverse")
         if back.get("resets") is not None:
             back["resets"] = _mirrored_resets(options, self.batch_first)
-        behind, second = self.backward_layer(xs, **back)
+        behind, second = _run(self.backward_layer, xs, back)
         return tree_map(lambda *pair: ops.concatenate(pair, -1), ahead, behind), (first, second)
 
     def initial_state(self, batch_size: int) -> Any:
@@ -71,7 +71,7 @@ class Stack(SequenceLayer):
         finals: list[Any] = []
         shares = _shares(self, len(self.layers), state, context, options)
         for layer, share in zip(self.layers, shares):
-            xs, final = layer(self._between(xs) if finals else xs, **share)
+            xs, final = _run(layer, self._between(xs) if finals else xs, share)
             finals.append(final)
         return xs, tuple(finals)
 
@@ -102,6 +102,17 @@ class Stack(SequenceLayer):
 
     def extra_repr(self) -> str:
         return f"dropout={self.dropout}" if self.dropout else ""
+
+
+def _run(layer: SequenceLayer, xs: Any, share: dict[str, Any]) -> tuple[Any, Any]:
+    result = layer(xs, **share)
+    # A lone tensor of two time steps would unpack without complaint.
+    if not isinstance(result, (tuple, list)) or len(result) != 2:
+        raise TypeError(
+            "a layer of a Stack or Bidirectional must return (outputs, state), but "
+            f"{type(layer).__name__} returned {describe(result)}. Apply it to the outputs instead."
+        )
+    return result[0], result[1]
 
 
 def _common_layout(owner: SequenceLayer, layers: Sequence[Any]) -> bool:

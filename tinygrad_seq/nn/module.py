@@ -54,6 +54,16 @@ class Module:
         found = _members(self.__dict__, "", {id(self): ("", self)})
         return [pair for pair in found.values() if isinstance(pair[1], kind)]
 
+    def _tensors_by_path(self) -> dict[str, Tensor]:
+        tensors: dict[str, Tensor] = {}
+        for path, tensor in self._named(Tensor):
+            if tensors.setdefault(path, tensor) is not tensor:
+                raise ValueError(
+                    f"{type(self).__name__} has two tensors at the path {path!r}, so one would be "
+                    "lost. Give its dicts keys that differ as text, and have no dots."
+                )
+        return tensors
+
     def named_parameters(self) -> list[tuple[str, Parameter]]:
         """Each parameter, frozen ones included, with its path, such as `layers.0.cell.W`."""
         return self._named(Parameter)
@@ -115,14 +125,14 @@ class Module:
 
     def state_dict(self) -> dict[str, np.ndarray]:
         """The parameters and buffers by path, as read-only arrays that training leaves alone."""
-        return {path: tensor.numpy() for path, tensor in self._named(Tensor)}
+        return {path: tensor.numpy() for path, tensor in self._tensors_by_path().items()}
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
         """Copy in what `state_dict` gave, keeping this module's dtypes. An error changes nothing.
 
         `strict=False` loads the paths that both have, and ignores the others.
         """
-        tensors = dict(self._named(Tensor))
+        tensors = self._tensors_by_path()
         for path, array in checked_arrays(type(self).__name__, tensors, state, strict).items():
             _refill(tensors[path], array)
 

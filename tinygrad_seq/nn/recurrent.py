@@ -85,6 +85,11 @@ class Recurrent(SequenceLayer):
         try:
             ys, state = scan(step, xs, state, **options)
         except (ValueError, TypeError) as error:
+            if isinstance(xs, list):
+                error.add_note(
+                    f"The list counted as {len(xs)} inputs. If it holds time steps, join them with "
+                    "ts.stack; if sequences, with data.pad_sequences."
+                )
             if suspect is None:
                 raise
             raise suspect from error

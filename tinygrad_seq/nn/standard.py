@@ -57,8 +57,14 @@ class StandardStack(Stack):
     def forward(
         self, xs: Any, state: Any = None, context: Any = None, **options: Any
     ) -> tuple[Any, Any]:
-        """Return the last layer's outputs, and the final state. See `Recurrent.forward`."""
+        """Return the last layer's outputs, and the final state. See `Recurrent.forward`.
+
+        The state may also be given under PyTorch's name for it, `hx`.
+        """
+        if state is None and "hx" in options:
+            state = options.pop("hx")
         if state is not None or options.get("reset_state") is not None:
+            xs = cast(xs, None) if type(xs) is list else xs
             shape = shape_of(xs)
             # With an input of another rank, the first cell's error is the one to show.
             batch = shape[0 if self.batch_first else 1] if len(shape) == 3 else None
@@ -100,11 +106,12 @@ class StandardStack(Stack):
             return None
         sizes, count = self._state_sizes(), self.num_layers * (1 + self.bidirectional)
         parts = state if len(sizes) > 1 and isinstance(state, (tuple, list)) else (state,)
+        parts = cast(tuple(parts), None)
         if [shape_of(part) for part in parts] != [(count, batch, size) for size in sizes]:
             error = state_error(self, self.initial_state(batch), state, batch)
             error.add_note("The axes are (layers × directions, batch, size), even if batch_first.")
             raise error
-        rows = [_unstacked(cast(part, None)) for part in parts]
+        rows = [_unstacked(part) for part in parts]
         states = list(zip(*rows)) if len(sizes) > 1 else rows[0]
         return list(zip(states[::2], states[1::2])) if self.bidirectional else states
 
@@ -159,16 +166,14 @@ class RNN(StandardStack):
         activation = ops.tanh if nonlinearity == "tanh" else ops.relu
         super().__init__(
             lambda size: RNNCell(size, hidden_size, bias, activation),
-            *(
-                input_size,
-                hidden_size,
-                num_layers,
-                bias,
-                batch_first,
-                dropout,
-                bidirectional,
-                dtype,
-            ),
+            input_size,
+            hidden_size,
+            num_layers,
+            bias,
+            batch_first,
+            dropout,
+            bidirectional,
+            dtype,
         )
 
 
@@ -196,16 +201,14 @@ class LSTM(StandardStack):
     ) -> None:
         super().__init__(
             lambda n: LSTMCell(n, hidden_size, bias, proj_size=proj_size, forget_bias=forget_bias),
-            *(
-                input_size,
-                hidden_size,
-                num_layers,
-                bias,
-                batch_first,
-                dropout,
-                bidirectional,
-                dtype,
-            ),
+            input_size,
+            hidden_size,
+            num_layers,
+            bias,
+            batch_first,
+            dropout,
+            bidirectional,
+            dtype,
             proj_size,
         )
 
@@ -233,14 +236,12 @@ class GRU(StandardStack):
     ) -> None:
         super().__init__(
             lambda size: GRUCell(size, hidden_size, bias, recurrent_bias=True),
-            *(
-                input_size,
-                hidden_size,
-                num_layers,
-                bias,
-                batch_first,
-                dropout,
-                bidirectional,
-                dtype,
-            ),
+            input_size,
+            hidden_size,
+            num_layers,
+            bias,
+            batch_first,
+            dropout,
+            bidirectional,
+            dtype,
         )

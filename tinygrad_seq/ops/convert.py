@@ -62,7 +62,11 @@ def as_dtype(dtype: Any) -> np.dtype:
 
 def to_array(data: Any, dtype: Any = None) -> Any:
     """A copy of `data` that is ours alone, in native byte order."""
-    array = np.asarray(data)
+    try:
+        array = np.asarray(data)
+    except ValueError as error:
+        error.add_note("A tensor needs rows of one length; data.pad_sequences pads ragged ones.")
+        raise
     if array.dtype.kind not in "biuf":
         raise TypeError(
             f"a tensor holds booleans, integers or floats, but got {type(data).__name__} data of "

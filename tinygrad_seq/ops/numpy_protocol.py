@@ -116,7 +116,8 @@ def call_function(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             if dtype is None:
                 return ours(*args, **named)
             return ours(ops.astype(args[0], dtype), *args[1:], **named).astype(dtype)
-    return _outside_graph(function, function.__name__, args, kwargs)
+    name = f"{function.__module__}.{function.__name__}".removeprefix("numpy.")  # linalg.eigvals
+    return _outside_graph(function, name, args, kwargs)
 
 
 def _is_default(name: str, value: Any) -> bool:

@@ -157,6 +157,12 @@ def _covering(draw: str, shape: Any, *parameters: Any) -> Shape:
     needed = np.broadcast_shapes(*map(np.shape, parameters))
     sizes = needed if shape is None else integers(shape)
     misplaced = tuple in map(type, parameters)  # as in NumPy's `uniform(0, 1, (3,))`
+    # `normal(2, 3)` may mean a matrix, and `normal(0, 1)` a mean and a deviation.
+    if type(shape) is type(parameters[0]) is int and parameters[0] > 0 and _is(parameters[1], 1):
+        raise ValueError(
+            f"{draw} expected a shape first, and cannot tell what {shape} and {parameters[0]} "
+            f"mean. Give the shape as one tuple: ({shape},) or ({shape}, {parameters[0]})."
+        )
     if misplaced or min(sizes, default=0) < 0 or not broadcasts_to(needed, sizes):
         raise ValueError(
             f"{draw} expected a shape that its parameters, of shape {needed}, broadcast to, but "

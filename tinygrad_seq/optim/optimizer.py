@@ -60,6 +60,17 @@ class Optimizer:
         for group in items if all(isinstance(i, dict) for i in items) else [{"params": items}]:
             self.add_param_group(group)
 
+    @property
+    def lr(self) -> float:
+        """The first group's learning rate. Setting it sets that of every group."""
+        return self.param_groups[0]["lr"]
+
+    @lr.setter
+    def lr(self, value: float) -> None:
+        self._require(value >= 0, "lr", "of 0 or more", {"lr": value})
+        for group in self.param_groups:
+            group["lr"] = value
+
     def rule(self, group: Group) -> tuple[Rule, tuple[str, ...]]:
         """The update rule under a group's options, and the names of its state, in order."""
         raise NotImplementedError
