@@ -41,25 +41,21 @@ FIXED_OPTIONS = ("cell", "hidden", "dropout", "batch_size", "lr", "weight_decay"
 CJK_FONTS = {"Noto Sans CJK JP", "Hiragino Sans", "Yu Gothic"}  # Linux, macOS, Windows
 
 
-def count(text: str) -> int:
-    """An option that is a whole number of 1 or more."""
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected 1 or more, but got {text}")
-    return int(text)
+def bounded(kind: type, low: float, high: float, wanted: str) -> Callable[[str], Any]:
+    """The type of an option that is at least `low`, and below `high`."""
+
+    def number(text: str) -> Any:
+        if not low <= kind(text) < high:
+            raise argparse.ArgumentTypeError(f"expected {wanted}, but got {text}")
+        return kind(text)
+
+    return number
 
 
-def amount(text: str) -> float:
-    """An option that is a number of 0 or more."""
-    if not 0 <= float(text) < math.inf:
-        raise argparse.ArgumentTypeError(f"expected 0 or more, but got {text}")
-    return float(text)
-
-
-def share(text: str) -> float:
-    """An option that is at least 0 and below 1."""
-    if not 0 <= float(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected at least 0 and below 1, but got {text}")
-    return float(text)
+count = bounded(int, 1, math.inf, "1 or more")
+amount = bounded(float, 0, math.inf, "0 or more")
+share = bounded(float, 0, 1, "at least 0 and below 1")
+seed = bounded(int, 0, 2**32, "at least 0 and below 2**32")
 
 
 def options(name: str, description: str | None, **defaults: Any) -> argparse.ArgumentParser:
@@ -77,7 +73,7 @@ def options(name: str, description: str | None, **defaults: Any) -> argparse.Arg
     add("--batch-size", type=count, default=32, help="sequences in each update")
     add("--lr", type=amount, default=3e-3, help="the first learning rate; it falls to 0")
     add("--weight-decay", type=amount, default=0.0, help="as in AdamW")
-    add("--seed", type=int, default=0, help="for weights, dropout, shuffling and samples")
+    add("--seed", type=seed, default=0, help="for weights, dropout, shuffling and samples")
     add("--out", type=Path, default=Path("out", name), help="for the checkpoint and the results")
     add("--restart", action="store_true", help="replace the checkpoint instead of resuming it")
     parser.set_defaults(**defaults)

@@ -84,7 +84,7 @@ def main(argv: list[str] | None = None) -> None:
         training += [(series[row], number) for row in rows[held_out:]]
 
     def batches(pairs: list[tuple], shuffle: bool = False) -> list[tuple]:
-        # No sorting by length (pool=1): length tells of the speaker, so it would skew each batch.
+        # No sorting by length (pool=1): where length goes with class, it would skew each batch.
         groups = data.bucketed_batches(
             [len(xs) for xs, _ in pairs], args.batch_size, shuffle, pool=1
         )

@@ -149,7 +149,7 @@ def date_readers(date_format: str | None) -> list[Reader]:
     def whole_number(cell: str) -> int:
         if len(cell) == 8:  # such as 20240131
             raise ValueError("an ISO date")
-        return int(cell)
+        return int(cell.removesuffix(".0"))
 
     if date_format:
         return [lambda cell: universal(datetime.strptime(cell, date_format))]

@@ -144,7 +144,7 @@ def plot(attention: np.ndarray, source: Sentence, target: Sentence, path: Path) 
 
 
 def main(argv: list[str] | None = None) -> None:
-    defaults = {"hidden": 256, "dropout": 0.2, "epochs": 7, "batch_size": 64, "weight_decay": 0.05}
+    defaults = {"hidden": 256, "dropout": 0.2, "epochs": 6, "batch_size": 64, "weight_decay": 0.05}
     parser = common.options("translation", __doc__, **defaults)
     parser.add_argument("folder", type=Path, help="holds the six files")
     parser.add_argument("--source", default="en", help="the ending of the files to translate")

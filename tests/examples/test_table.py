@@ -110,3 +110,7 @@ def test_what_cannot_be_told_takes_an_option(read, tmp_path, rows, option, value
 def test_a_missing_row_gets_a_warning(read, capsys):
     assert read(changed(""))[1] == VALUES[:2] + VALUES[3:]
     assert "from '2020-02' to '2020-04'" in capsys.readouterr().err
+
+
+def test_years_stand_for_dates(read):
+    assert read(["Year,Sales", "2002.0,5", "2001,6"]) == ([2001, 2002], [6, 5])
