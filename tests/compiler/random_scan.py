@@ -14,7 +14,7 @@ from tests.compiler.agreement import assert_agree
 from tests.compiler.guard_pages import guarded
 from tests.compiler.instructions import INSTRUCTIONS, WEIGHTED
 from tests.compiler.writer import NAMES, SIZES, B, Unsuitable, Writer, sized
-from tinygrad_seq.compiler import emit_loop, emit_nest, lower, program, schedule
+from tinygrad_seq.compiler import emit_nest, emit_product, lower, program, schedule
 
 # Of the largest magnitude in an array, or of 1.
 TOLERANCES = {"float64": 1e-11, "float32": 1e-4, "mixed": 1e-4}
@@ -52,7 +52,7 @@ LOW_LIMITS = [
     (schedule, "SEGMENT_RECORDS", 7),
     (schedule, "SHARED_PRODUCTS_FROM", 512),
     (program, "WINDOW_RECORDS", 5),
-    (emit_loop, "_SHARED_FROM", 16),
+    (emit_product, "_SHARED_FROM", 16),
     (emit_nest, "_LONG_SUM", 16),
     (lower, "MAX_MATRICES", 2),
 ]

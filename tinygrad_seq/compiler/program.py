@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 from ctypes import c_int64
 
 from tinygrad_seq.compiler.costs import element_cost
-from tinygrad_seq.compiler.emit_loop import LoopCode, emit_loop
+from tinygrad_seq.compiler.emit_job import LoopCode
+from tinygrad_seq.compiler.emit_loop import emit_loop
 from tinygrad_seq.compiler.graph import Graph, Value
 from tinygrad_seq.compiler.kernels import Kernel, Product, Statement
 from tinygrad_seq.compiler.layout import Carry, Header, kernels_of, lay_out, place_state, round_up

@@ -81,6 +81,10 @@ class View(NamedTuple):
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def byte_strides(self) -> list[int]:
+        return [stride * self.dtype.itemsize for stride in self.strides]
+
     def parts(self) -> list[View]:
         """This view, and that of its index."""
         return [self, self.lookup.indices] if self.lookup else [self]

@@ -41,8 +41,8 @@ class Multiplication(NamedTuple):
     rows: Any
     depth: Any
     columns: Any
-    row_parts: Any
-    column_parts: Any
+    row_parts: Any = 1
+    column_parts: Any = 1
 
 
 class Packing(NamedTuple):

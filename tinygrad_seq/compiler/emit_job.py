@@ -1,0 +1,187 @@
+"""The code that takes one thread's rows through time. `stages` describes its shape."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import NamedTuple
+
+from tinygrad_seq.compiler.emit_nest import NestEmitter
+from tinygrad_seq.compiler.emit_product import emit_product
+from tinygrad_seq.compiler.fuse import Nest
+from tinygrad_seq.compiler.layout import Carry, Header, Job, Layout
+from tinygrad_seq.compiler.stages import Phases, Stage
+from tinygrad_seq.compiler.views import Buffer, Space
+from tinygrad_seq.native import subnormals
+from tinygrad_seq.native.ir import Function, Variable
+from tinygrad_seq.native.values import INT, POINTER, Register
+from tinygrad_seq.ops.gathering import CheckIndex
+
+
+class LoopCode(NamedTuple):
+    """All that the emitter needs to know."""
+
+    phases: Phases
+    layout: Layout
+    carries: list[Carry]
+    sums: list[Buffer]
+    tape: int  # bytes in a record
+    is_backward: bool
+
+
+def read_header(code: Function) -> Header:
+    addresses = ("mailboxes", "segment", "tape", "packed", "workspaces")
+    types = [POINTER if name in addresses else INT for name in Header._fields]
+    return Header(*[code.word(code.parameters[0], n, type) for n, type in enumerate(types)])
+
+
+def caller_array(code: Function, buffer: Buffer) -> Register:
+    """The caller's array for `buffer`."""
+    return code.word(code.parameters[0], buffer.port, POINTER)
+
+
+class Records(NamedTuple):
+    """The consecutive records that a stage works on."""
+
+    first: Register
+    size: Register
+    origins: dict[Space, tuple[Register, int]]  # the first one's address, and the stride
+
+
+class JobEmitter:
+    def __init__(self, code: Function, loop: LoopCode) -> None:
+        self.code, self.loop = code, loop
+        self.checks: list[CheckIndex] = []
+        self.header = header = read_header(code)
+        layout, part = loop.layout, code.parameters[1]
+        fields = len(Job._fields)
+        job = Job(*[code.word(header.segment, part * fields + n) for n in range(fields)])
+        tables = {name: header.segment + getattr(job, name) * 8 for name in Job._fields[3:]}
+        self.job = job._replace(**tables)
+        workspace = header.workspaces + part * header.workspace_size
+        # The very first job starts the totals, so it adds straight into the caller's arrays.
+        starts_totals = (part == 0) & (header.is_first != 0)
+        self.sums = {
+            buffer: starts_totals.choose(caller_array(code, buffer), workspace + buffer.offset)
+            for buffer in loop.sums
+        }
+        self.scratch = workspace + layout.sums
+        self.slots = self.scratch + layout.scratch
+        self.window = self.slots + header.slots * layout.slot
+
+    def emit(self) -> None:
+        code, job, loop = self.code, self.job, self.loop
+        for buffer, address in self.sums.items():
+            code.clear_bytes(address, buffer.nbytes)
+        for _, caller, own, size in self._carried():
+            code.copy_bytes(own, caller, size)
+            if loop.is_backward:  # a short row joins in at an odd or an even step
+                code.copy_bytes(own + loop.layout.state, caller, size)
+        with (
+            subnormals.flushed(code) if loop.is_backward else nullcontext(),
+            self._windows() as (start, stop),
+        ):
+            self._stages(loop.phases.before, self._records(start, stop, start))
+            with code.loop(0, stop - start) as count:
+                step = stop - 1 - count if loop.is_backward else start + count
+                self._stages(loop.phases.during, self._records(step, step + 1, start))
+            self._stages(loop.phases.after, self._records(start, stop, start))
+        for slot, caller, own, size in self._carried():
+            half = 1 if loop.is_backward else code.word(job.lengths, slot) & 1
+            code.copy_bytes(caller, own + half * loop.layout.state, size)
+
+    def _carried(self) -> Iterator[tuple[Register, Register, Register, int]]:
+        """For each slot and part of the state: the caller's copy, the loop's, and their size."""
+        code = self.code
+        with code.loop(0, self.job.slots) as slot:
+            row = code.word(self.job.rows, slot)
+            for buffer, _ in self.loop.carries:
+                own = self.slots + slot * self.loop.layout.slot + buffer.offset
+                yield slot, caller_array(code, buffer) + row * buffer.nbytes, own, buffer.nbytes
+
+    @contextmanager
+    def _windows(self) -> Iterator[tuple[Register, Register]]:
+        """A loop over runs of steps, each with as many records as fit in the window."""
+        code, job, is_backward = self.code, self.job, self.loop.is_backward
+        done = Variable(code.integer(0))
+
+        def steps(count: Register) -> tuple[Register, Register]:
+            first, last = done.value, (done.value + count).at_most(job.steps)
+            return (job.steps - last, job.steps - first) if is_backward else (first, last)
+
+        def has_room(count: Register) -> Register:
+            start, stop = steps(count)
+            records = code.word(job.starts, stop) - code.word(job.starts, start)
+            return (done.value + count <= job.steps) & (records <= self.header.window)
+
+        with code.as_long_as(lambda: done.value < job.steps):
+            count = Variable(code.integer(1))
+            with code.as_long_as(lambda: has_room(count.value + 1)):
+                count.value += 1
+            yield steps(count.value)
+            done.value += count.value
+
+    def _records(self, start: Register, stop: Register, window_start: Register) -> Records:
+        code, layout, starts = self.code, self.loop.layout, self.job.starts
+        first = code.word(starts, start)
+        in_window = first - code.word(starts, window_start)
+        origins = {
+            Space.SCRATCH: (self.scratch, 0),
+            Space.SLOT: (self.slots, layout.slot),
+            Space.STATE: (self.slots + (start & 1) * layout.state, layout.slot),
+            Space.NEXT: (self.slots + (stop & 1) * layout.state, layout.slot),
+            Space.WINDOW: (self.window + in_window * layout.window, layout.window),
+            Space.TAPE: (
+                self.header.tape + (self.job.first_record + first) * self.loop.tape,
+                self.loop.tape,
+            ),
+        }
+        return Records(first, code.word(starts, stop) - first, origins)
+
+    def _stages(self, stages: list[Stage], records: Records) -> None:
+        for stage in stages:
+            if isinstance(stage, list):
+                self._row_by_row(stage, records)
+            else:
+                emit_product(
+                    self.code,
+                    stage,
+                    self.header,
+                    self.loop.layout,
+                    records.size,
+                    partial(self._origin, records),
+                )
+
+    def _row_by_row(self, nests: list[Nest], records: Records) -> None:
+        code, table = self.code, self.code.parameters[0]
+        with code.loop(0, records.size) as index:
+            time = code.word(self.job.times, records.first + index) + self.header.time_offset
+            row = code.word(self.job.rows, records.first + index)
+
+            def pointer(buffer: Buffer) -> Register:
+                if buffer.space is Space.ROW:
+                    return caller_array(code, buffer) + row * buffer.nbytes
+                if buffer.space is Space.STEP:
+                    per_step, per_row = (code.word(table, buffer.port + n) for n in (1, 2))
+                    return caller_array(code, buffer) + (time * per_step + row * per_row)
+                origin, stride = self._origin(records, buffer)
+                return origin + index * stride if stride else origin
+
+            for nest in nests:
+                NestEmitter(code, nest, pointer, self._report).emit()
+
+    def _report(self, check: CheckIndex, index: Register) -> None:
+        self.checks.append(check)
+        table = self.code.parameters[0]
+        self.code.store(self.code.integer(len(self.checks)), table)
+        self.code.store(index, table + 8)
+
+    def _origin(self, records: Records, buffer: Buffer) -> tuple[Register, int]:
+        """Where `buffer` is for the first record, and the distance to that of the next."""
+        if buffer.space is Space.SHARED:
+            return caller_array(self.code, buffer), 0
+        if buffer.space is Space.SUM:
+            return self.sums[buffer], 0
+        origin, stride = records.origins[buffer.space]
+        return origin + buffer.offset, stride
