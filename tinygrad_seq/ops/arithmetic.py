@@ -182,7 +182,8 @@ def power(x: Any, exponent: Any) -> Tensor:
     """`x ** exponent`. Integers stay integers only under a fixed, non-negative integer exponent."""
     if isinstance(exponent, (np.generic, np.ndarray)) and exponent.ndim == 0:
         exponent = exponent.item()
-    if not isinstance(exponent, (int, float)):
+    # NaN as a setting would make an operation unequal to itself, and so one trace to the next.
+    if not isinstance(exponent, (int, float)) or exponent != exponent:
         return apply(TENSOR_POWER, promote(x, exponent, True))
     x = as_tensor(x)
     if x.dtype.kind not in "iu" or isinstance(exponent, float) or exponent < 0:

@@ -197,7 +197,9 @@ class Snapshot:
         kind: type = type(instance)
         if kind not in self._classes:
             self._class_of_instance(kind)
-        if kind.__dictoffset__ or issubclass(kind, threading.local):
+        # Some C types, such as TypeVar on newer Pythons, have a dict but do not show it.
+        has_dict = kind.__dictoffset__ or issubclass(kind, threading.local)
+        if has_dict and hasattr(instance, "__dict__"):
             self._attributes(instance)
         for descriptor in lineage(kind).slots:
             self.watches.append(slot := Slot(instance, descriptor, descriptor.__name__))
