@@ -1,16 +1,15 @@
 """Invent, check and understand recurrent cells."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 # `ops` comes first: it and the Tensor refer to each other.
 from tinygrad_seq import ops  # isort: skip
-from tinygrad_seq import data, nn, optim
 from tinygrad_seq.autograd.function import Function
 from tinygrad_seq.autograd.gradients import grad, jacobian
 from tinygrad_seq.autograd.graph import graph
 from tinygrad_seq.autograd.mode import is_grad_enabled, no_grad
 from tinygrad_seq.autograd.tensor import Tensor
-from tinygrad_seq.check import GradcheckError, detect_anomaly, gradcheck, record
-from tinygrad_seq.check.explain import explain
-from tinygrad_seq.checkpoint import load, save
 from tinygrad_seq.errors import CompileError, NotCompiledWarning
 from tinygrad_seq.native.threads import get_num_threads, set_num_threads
 from tinygrad_seq.ops import (
@@ -115,6 +114,12 @@ from tinygrad_seq.ops import (
 from tinygrad_seq.ops.random import seed
 from tinygrad_seq.scan.api import scan
 from tinygrad_seq.tree import tree_map
+
+if TYPE_CHECKING:
+    from tinygrad_seq import data, nn, optim
+    from tinygrad_seq.check import GradcheckError, detect_anomaly, gradcheck, record
+    from tinygrad_seq.check.explain import explain
+    from tinygrad_seq.checkpoint import load, save
 
 __version__ = "0.1.0"
 
@@ -242,3 +247,23 @@ __all__ = [
     "zeros",
     "zeros_like",
 ]
+
+# Loaded on first use, to keep the import quick.
+_PACKAGES = ("cells", "check", "data", "interop", "nn", "optim", "viz")
+_HOMES = {
+    **dict.fromkeys(("GradcheckError", "detect_anomaly", "gradcheck", "record"), "check"),
+    **dict.fromkeys(("load", "save"), "checkpoint"),
+    "explain": "check.explain",
+}
+
+if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
+
+    def __getattr__(name: str) -> Any:
+        if name in _PACKAGES:
+            return importlib.import_module(f"{__name__}.{name}")
+        if name in _HOMES:
+            return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*__all__, *_PACKAGES})

@@ -10,13 +10,18 @@ from typing import NamedTuple
 from tinygrad_seq.compiler.emit_nest import NestEmitter
 from tinygrad_seq.compiler.emit_product import emit_product
 from tinygrad_seq.compiler.fuse import Nest
+from tinygrad_seq.compiler.kernels import buffers_of
 from tinygrad_seq.compiler.layout import Carry, Header, Job, Layout
 from tinygrad_seq.compiler.stages import Phases, Stage
 from tinygrad_seq.compiler.views import Buffer, Space
 from tinygrad_seq.native import subnormals
 from tinygrad_seq.native.ir import Function, Variable
+from tinygrad_seq.native.memory import ALIGNMENT
 from tinygrad_seq.native.values import INT, POINTER, Register
 from tinygrad_seq.ops.gathering import CheckIndex
+
+_PREFETCH_RECORDS = 16
+_PREFETCH_BYTES = 2048  # the processor sees longer runs coming by itself
 
 
 class LoopCode(NamedTuple):
@@ -144,32 +149,49 @@ class JobEmitter:
             if isinstance(stage, list):
                 self._row_by_row(stage, records)
             else:
-                emit_product(
-                    self.code,
-                    stage,
-                    self.header,
-                    self.loop.layout,
-                    records.size,
-                    partial(self._origin, records),
-                )
+                origin = partial(self._origin, records)
+                emit_product(self.code, stage, self.header, self.loop.layout, records.size, origin)
 
     def _row_by_row(self, nests: list[Nest], records: Records) -> None:
-        code, table = self.code, self.code.parameters[0]
+        code = self.code
         with code.loop(0, records.size) as index:
-            time = code.word(self.job.times, records.first + index) + self.header.time_offset
-            row = code.word(self.job.rows, records.first + index)
+            self._prefetch(nests, records.first + index)
+            time, row = self._time_and_row(records.first + index)
 
             def pointer(buffer: Buffer) -> Register:
                 if buffer.space is Space.ROW:
                     return caller_array(code, buffer) + row * buffer.nbytes
                 if buffer.space is Space.STEP:
-                    per_step, per_row = (code.word(table, buffer.port + n) for n in (1, 2))
-                    return caller_array(code, buffer) + (time * per_step + row * per_row)
+                    return self._at_step(buffer, time, row)
                 origin, stride = self._origin(records, buffer)
                 return origin + index * stride if stride else origin
 
             for nest in nests:
                 NestEmitter(code, nest, pointer, self._report).emit()
+
+    def _time_and_row(self, record: Register) -> tuple[Register, Register]:
+        time = self.code.word(self.job.times, record) + self.header.time_offset
+        return time, self.code.word(self.job.rows, record)
+
+    def _at_step(self, buffer: Buffer, time: Register, row: Register) -> Register:
+        code = self.code
+        per_step, per_row = (code.word(code.parameters[0], buffer.port + n) for n in (1, 2))
+        return caller_array(code, buffer) + (time * per_step + row * per_row)
+
+    def _prefetch(self, nests: list[Nest], record: Register) -> None:
+        """Ask for a later record's part of the caller's arrays, which another core may hold."""
+        code = self.code
+        statements = [statement for nest in nests for statement in nest]
+        written = {statement.target.buffer for statement in statements}
+        buffers = dict.fromkeys(each for statement in statements for each in buffers_of(statement))
+        last = code.word(self.job.starts, self.job.steps) - 1
+        distance = -_PREFETCH_RECORDS if self.loop.is_backward else _PREFETCH_RECORDS
+        time, row = self._time_and_row((record + distance).at_least(0).at_most(last))
+        for buffer in buffers:
+            if buffer.space is Space.STEP and buffer.nbytes <= _PREFETCH_BYTES:
+                start = self._at_step(buffer, time, row)
+                for offset in range(0, buffer.nbytes, ALIGNMENT):
+                    code.prefetch(start + offset, level=2, to_write=buffer in written)
 
     def _report(self, check: CheckIndex, index: Register) -> None:
         self.checks.append(check)

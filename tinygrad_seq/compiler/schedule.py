@@ -21,8 +21,8 @@ MAX_SLOTS = 64  # rows that a thread takes through time together
 SEGMENT_RECORDS = 4096  # for each job
 SEGMENT_CYCLES = 1e8  # for each job, forward; backward takes two to three times that
 THREADED_FROM = 6e4  # cycles; less work than this does not pay for a second thread
-SHARED_PRODUCTS_FROM = 1 << 18  # bytes of weights
-ROWS_TO_FEED_A_THREAD = 12  # fewer, and a thread spends its time waiting for the weights
+SHARED_PRODUCTS_FROM = 1 << 20  # bytes of weights: about what a core's own cache holds
+ROWS_TO_FEED_A_THREAD = 6  # with fewer, a thread spends its time waiting for such weights
 
 
 class Segment(NamedTuple):
@@ -49,9 +49,10 @@ class Work(NamedTuple):
 
 def _division(rows: int, records: int, work: Work, threads: int) -> tuple[int, int]:
     """How many jobs and how many threads. With one job, the threads share its products."""
-    is_heavy = work.weight_bytes >= SHARED_PRODUCTS_FROM
-    if is_heavy and rows < ROWS_TO_FEED_A_THREAD * threads:
-        return 1, min(threads, work.weight_bytes * 2 // SHARED_PRODUCTS_FROM)
+    weight = work.weight_bytes / SHARED_PRODUCTS_FROM
+    enough = ROWS_TO_FEED_A_THREAD * (2 if weight >= 8 else 1)  # those come from main memory
+    if weight >= 1 and rows < enough * threads:
+        return 1, min(threads, int(2 * weight))
     jobs = max(1, min(threads, rows, int(2 * records * work.cycles / THREADED_FROM)))
     return jobs, jobs
 

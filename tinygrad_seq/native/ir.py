@@ -173,7 +173,7 @@ class Function:
         zero, volatile = self.constant(Type("u", 8), 0), self.constant(BOOL, False)
         self.call("llvm.memset.p0.i64", [destination, zero, count, volatile])
 
-    def prefetch(self, address: Register, level: int = 1) -> None:
+    def prefetch(self, address: Register, level: int = 1, to_write: bool = False) -> None:
         """Start bringing a line into the given level of cache. Any address is allowed."""
-        hints = [self.constant(INT32, hint) for hint in (0, 4 - level, 1)]
+        hints = [self.constant(INT32, hint) for hint in (int(to_write), 4 - level, 1)]
         self.call("llvm.prefetch.p0", [address, *hints])
