@@ -100,7 +100,7 @@ def main(argv: list[str] | None = None) -> None:
     print(f"Held-out loss: {held_out_loss(model, held_out):.3f} nats a character")
     print(f"Bigram baseline: {bigram_loss(seen.tolist(), held_out.tolist(), len(alphabet)):.3f}")
 
-    ends = {"embed": model.embed, "output": model.output}
+    ends: dict = {"embed": model.embed, "output": model.output}
     sample, _ = nn.generate(model.rnn, held_out[:50, None], 400, temperature=0.7, **ends)
     show("Sample:\n" + "".join(map(chr, alphabet[sample[:, 0]])))
 

@@ -86,7 +86,7 @@ def add_encoding(parser: argparse.ArgumentParser) -> None:
 
 
 @ts.no_grad()
-def evaluate(model: nn.Module, batches: Sequence[Any]) -> float:
+def evaluate(model: Any, batches: Sequence[Any]) -> float:
     """The mean loss, without dropout."""
     losses, weights = zip(*((loss.item(), size) for loss, size in model.eval().losses(batches)))
     return float(np.average(losses, weights=weights))
@@ -142,7 +142,7 @@ def fit(
 
 def train_epoch(
     args: argparse.Namespace,
-    model: nn.Module,
+    model: Any,
     optimizer: optim.AdamW,
     batches: Sequence[Any],
     epoch: int,

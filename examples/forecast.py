@@ -106,7 +106,7 @@ def main(argv: list[str] | None = None) -> None:
     validation = [(scaled[: len(futures), None], futures[trained - 1 :, None])]
 
     def batches() -> list[tuple]:
-        groups = []
+        groups: list[np.ndarray] = []
         while len(groups) < 50:  # one pass over a short series makes too few updates for an epoch
             groups += data.bucketed_batches([args.window] * inputs.shape[1], args.batch_size)
         return [(inputs[:, rows], targets[args.window // 4 :, rows]) for rows in groups]

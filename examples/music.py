@@ -21,7 +21,7 @@ class MusicModel(nn.Module):
         self.drop_notes, self.dropout = nn.Dropout(args.drop_notes), nn.Dropout(args.dropout)
         self.rnn = nn.Recurrent(common.CELLS[args.cell](len(frequencies), args.hidden))
         self.output = nn.Linear(args.hidden, len(frequencies))
-        self.output.b.assign(np.log(frequencies / (1 - frequencies)))  # start from the baseline
+        self.output.b = nn.Parameter(np.log(frequencies / (1 - frequencies)))  # the baseline
 
     def losses(self, batches: Iterable[tuple]) -> Iterator[tuple[ts.Tensor, int]]:
         for rolls, lengths in batches:

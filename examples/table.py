@@ -214,5 +214,5 @@ def first_difference(found: list[list[Any]]) -> int:
 def first_gap(dates: list[Any]) -> int | None:
     """The first step that is unlike the usual one, by more than months differ in length."""
     steps = [after - before for before, after in pairwise(dates)]
-    usual = sorted(steps)[len(steps) // 2] if steps else None
+    usual = sorted(steps)[len(steps) // 2] if steps else 0
     return next((row for row, step in enumerate(steps) if abs(step - usual) > usual / 8), None)

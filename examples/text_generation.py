@@ -63,7 +63,7 @@ def main(argv: list[str] | None = None) -> None:
     print(f"Test loss: {loss:.3f} nats a character (bigram baseline: {baseline:.3f})")
 
     start = [[index[character]] for character in prompt]
-    ends = {"embed": model.embed, "output": model.output}
+    ends: dict = {"embed": model.embed, "output": model.output}
     tokens, _ = nn.generate(model.rnn, start, args.length, temperature=args.temperature, **ends)
     sample = prompt + "".join(alphabet[token] for token in tokens[:, 0])
     common.save_text(sample, args.out / "sample.txt")

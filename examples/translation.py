@@ -44,6 +44,10 @@ class Attending(nn.Cell):
         self.combine = nn.Linear(n_memory + args.hidden, size)
         self.dropout = nn.Dropout(args.dropout)
 
+    def initial_state(self, batch_size: int) -> tuple[ts.Tensor, Any]:
+        y = ts.zeros((batch_size, self.combine.out_features))
+        return y, self.cell.initial_state(batch_size)
+
     def forward(
         self, x: ts.Tensor, state: Any, keys: ts.Tensor, memory: ts.Tensor, real: ts.Tensor
     ) -> tuple[ts.Tensor, Any]:
@@ -76,7 +80,7 @@ class Translator(nn.Module):
         ys, _ = self.encoder(self.dropout(self.source_words(ids) * 5), lengths=lengths)
         memory, real = ys.swapaxes(0, 1), ts.sequence_mask(lengths).T
         summary = ts.tanh(self.to_start(ys.sum(0) / lengths[:, None]))
-        state = summary, self.decoder.cell.cell.initial_state(len(lengths))
+        state = summary, self.decoder.initial_state(len(lengths))[1]
         return state, {"keys": self.to_keys(memory), "memory": memory, "real": real}
 
     def embed(self, ids: Any) -> ts.Tensor:
