@@ -37,7 +37,7 @@ def test_evicting_what_a_live_graph_needs(checkpoint, monkeypatch):
     [(evicted, _)] = plan._plans.entries.values()
     evicted = weakref.ref(evicted)
     ts.scan(lambda x, h: (ts.cos(x + h) ** (3 + checkpoint),) * 2, xs, xs[0])[0].sum().backward()
-    memory._idle.clear()
+    memory.Lease.pool.idle.clear()
     gc.collect()
     assert_close(ts.grad(live, U), ts.grad(loss(False), U))
     del live

@@ -31,7 +31,7 @@ def backward(y: Tensor, grad: Any, retain_graph: bool, create_graph: bool) -> No
     )
     for variable, gradient in found.items():
         owner = None if variable.owner is None else variable.owner()
-        if owner is None or not owner.requires_grad:
+        if owner is None or not owner.is_tracked():
             continue
         if owner._grad is not None and create_graph:
             with override(recording=True):

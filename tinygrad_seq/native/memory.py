@@ -14,7 +14,7 @@ import numpy as np
 
 ALIGNMENT = 64
 POOLED_FROM = 1 << 16  # bytes; malloc recycles smaller blocks by itself
-POOL_LIMIT = 1 << 28  # bytes kept idle
+POOL_LIMIT = 1 << 29  # bytes kept idle
 # Windows cannot say, but it refuses by itself what it cannot provide.
 INSTALLED = (
     os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
@@ -22,11 +22,6 @@ INSTALLED = (
     else math.inf
 )
 
-# Idle blocks by size. No lock: a lease can die inside any allocation, on any thread, and each
-# list and dict operation used here is atomic.
-_idle: dict[int, list[np.ndarray]] = {}
-
-_NO_BLOCK = np.empty(0, np.uint8)
 _DATA_FIELD = object.__basicsize__  # NumPy's C ABI puts `data` right after the object's header
 _pointer_at = ctypes.c_size_t.from_address
 
@@ -34,6 +29,43 @@ _pointer_at = ctypes.c_size_t.from_address
 def address(array: np.ndarray) -> int:
     """`array.ctypes.data`, several times faster."""
     return _pointer_at(id(array) + _DATA_FIELD).value
+
+
+class _Pool:
+    """Idle blocks by size, each with its first aligned address.
+
+    There is no lock: a lease can die inside any allocation, on any thread. Each list and dict
+    operation used here is atomic, and a race can only skew `held` until it is next recounted.
+    """
+
+    limit = POOL_LIMIT
+
+    def __init__(self) -> None:
+        self.idle: dict[int, list[tuple[np.ndarray, int]]] = {}
+        self.held = 0  # bytes
+
+    def take(self, size: int) -> tuple[np.ndarray, int]:
+        try:
+            found = self.idle[size].pop()
+        except (KeyError, IndexError):
+            self._make_room(size)
+            block = np.empty(size, np.uint8)
+            return block, -(-address(block) // ALIGNMENT) * ALIGNMENT
+        self.held -= size
+        return found
+
+    def give(self, block: np.ndarray, start: int) -> None:
+        if self.held + block.size <= self.limit:
+            self.held += block.size
+            self.idle.setdefault(block.size, []).append((block, start))
+
+    def _make_room(self, size: int) -> None:
+        """Free the sizes that were first seen longest ago, for one that is in demand now."""
+        self.held = sum(each * len(blocks) for each, blocks in list(self.idle.items()))
+        for stale in list(self.idle):
+            if self.held + size <= self.limit // 2:
+                break
+            self.held -= stale * len(self.idle.pop(stale, ()))
 
 
 class Lease:
@@ -44,38 +76,18 @@ class Lease:
 
     __slots__ = ("__array_interface__", "address", "block")
 
+    pool = _Pool()  # on the class, so that it is still there while the interpreter shuts down
+
     def __init__(self, size: int) -> None:
-        self.block = _NO_BLOCK  # for `__del__`, should memory run out
+        self.address = 0  # for `__del__`, should memory run out
         size += ALIGNMENT
         # Eight sizes per octave, so that similar requests share blocks.
         grain = 1 << (size.bit_length() - 4)
-        self.block = _take(-(-size // grain) * grain)
-        self.address = -(-address(self.block) // ALIGNMENT) * ALIGNMENT
+        self.block, self.address = self.pool.take(-(-size // grain) * grain)
 
-    # The defaults keep these reachable while the interpreter shuts down.
-    def __del__(self, idle: Any = _idle, limit: int = POOL_LIMIT) -> None:
-        size = self.block.size
-        if 0 < size <= limit:
-            idle.setdefault(size, []).append(self.block)
-
-
-def idle_bytes() -> int:
-    """How much memory the pool holds for reuse."""
-    return sum(size * len(blocks) for size, blocks in list(_idle.items()))
-
-
-def _take(size: int) -> np.ndarray:
-    try:
-        return _idle[size].pop()
-    except (KeyError, IndexError):
-        pass
-    # The pool grows only here, so this is where it is trimmed, oldest sizes first.
-    excess = idle_bytes() + size - POOL_LIMIT
-    for stale in list(_idle):
-        if excess <= 0:
-            break
-        excess -= stale * len(_idle.pop(stale, ()))
-    return np.empty(size, np.uint8)
+    def __del__(self) -> None:
+        if self.address:
+            self.pool.give(self.block, self.address)
 
 
 def aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

@@ -29,7 +29,7 @@ def from_dlpack(source: Any) -> Tensor:
 
 
 def _leaf(array: np.ndarray, requires_grad: bool, name: str | None) -> Tensor:
-    leaf = wrap(array).requires_grad_(requires_grad)
+    leaf = wrap(array).requires_grad_() if requires_grad else wrap(array)
     return leaf if name is None else leaf.named(name)
 
 

@@ -88,9 +88,10 @@ class Scan:
 
     def results(self, ys: list[Tensor], state: list[Tensor]) -> tuple[Any, Any]:
         """Nest the outputs and the final state as the step does."""
-        ys, state = (
-            [wrap(t.array) if type(t) is WeakTensor else t for t in ts] for ts in (ys, state)
-        )
+        if WeakTensor in map(type, ys + state):
+            ys, state = (
+                [wrap(t.array) if type(t) is WeakTensor else t for t in ts] for ts in (ys, state)
+            )
         return unflatten(self.flat.y_structure, ys), unflatten(self.flat.state_structure, state)
 
 

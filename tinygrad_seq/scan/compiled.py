@@ -31,7 +31,9 @@ class CompiledScan(Compound):
     name = "scan"
 
     def __init__(self, traced: Traced, compiled: Compiled, call: Scan, pads_itself: bool) -> None:
-        self.traced = traced._replace(consts=[], structure=None)
+        self.traced = Traced(
+            traced.step, traced.draws, [], None, traced.scope
+        )  # without its tensors
         self.compiled, self.loop, self.pads_itself = compiled, call.loop, pads_itself
         self.checkpoint = bool(call.checkpoint)
         self.keys: list[np.ndarray] = []  # for each random draw, its key at each time
@@ -42,6 +44,8 @@ class CompiledScan(Compound):
         mask = loop.mask
         if mask is not None and rows.size == 1:
             mask = mask.any(axis=1, keepdims=True)
+        if mask is not None and mask.all():
+            mask = None
         checkpoint = self.checkpoint and plan.record > 0
         return schedule(
             loop.length, rows.size, mask, loop.reverse, checkpoint, plan.work, get_num_threads()
@@ -59,9 +63,8 @@ class CompiledScan(Compound):
         if self.traced.draws:
             times = running_order(self.loop)
             keys = np.zeros((self.loop.length, self.traced.draws), np.uint64)
-            keys[times] = (
-                current_stream().keys(len(times) * self.traced.draws).reshape(len(times), -1)
-            )
+            drawn = current_stream().keys(len(times) * self.traced.draws)
+            keys[times] = drawn.reshape(len(times), -1)
             self.keys = list(keys.T)
         self.run = Run(self.compiled, self.schedule(), self.loop.length, self.loop.mask is not None)
         return self.run.forward(xs + self.keys, state, consts)
