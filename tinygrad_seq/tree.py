@@ -97,7 +97,13 @@ def describe(tree: Any) -> str:
     """Show the nesting and shapes of `tree`, for messages: `(tensor(2, 3), tensor(2, 3))`."""
 
     def label(leaf: Any) -> Hashable:
-        shape = getattr(leaf, "shape", None)
-        return _Label(type(leaf).__name__ if shape is None else f"tensor{tuple(shape)}")
+        kind, shape = type(leaf), getattr(leaf, "shape", None)
+        if shape is None:
+            return _Label(kind.__name__)
+        package = kind.__module__.partition(".")[0]
+        is_foreign = package not in ("numpy", "tinygrad_seq")
+        return _Label(
+            f"{package}.{kind.__name__}{tuple(shape)}" if is_foreign else f"tensor{tuple(shape)}"
+        )
 
     return repr(tree_map(label, tree))

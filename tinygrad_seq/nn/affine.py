@@ -59,6 +59,8 @@ class AffineCell(Cell):
         size = self.W.array.shape[0]
         if not isinstance(x, Tensor):
             fix = "Make one array of it, with np.array, ts.stack or data.pad_sequences."
+            if hasattr(x, "__dlpack__"):
+                fix = "Convert it with ts.from_dlpack, or run the layer through interop.to_torch."
         elif x.array.ndim == rank and x.array.shape[-1] == size:
             return
         elif x.ndim == rank:
