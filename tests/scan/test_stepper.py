@@ -61,3 +61,21 @@ def test_an_impure_step_warns_once_and_runs_in_python():
         stepper(np.ones(2, np.float32))
     stepper(-np.ones(2, np.float32))
     np.testing.assert_array_equal(stepper.state, [1, 1])
+
+
+def test_a_part_of_the_state_with_no_batch_axis_is_put_back_for_every_row():
+    table = ts.arange(5)
+    stepper = Stepper(lambda ids, t: (table[ids] + t, t + 1), np.array(0))
+    ids = np.array([0, 1, 2])
+    stepper(ids)
+    stepper.state = np.array(10)
+    assert stepper(ids).tolist() == [10, 11, 12]
+    with pytest.raises(IndexError):
+        stepper(ids + 5)
+    assert stepper(ids).tolist() == [11, 12, 13]
+
+
+def test_inputs_with_the_batch_axis_elsewhere_or_nowhere_are_read_at_every_step():
+    stepper = Stepper(lambda x, _: (x[0] + x[1].T + x[2], None), None)
+    for x in XS:
+        np.testing.assert_allclose(stepper((x, 2 * x.T, x[0])), 3 * x + x[0], atol=1e-6)

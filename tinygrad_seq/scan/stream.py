@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_seq.autograd.mode import no_grad
+from tinygrad_seq.compiler.arrangement import Arrangement
 from tinygrad_seq.compiler.run import Run
 from tinygrad_seq.ops import as_tensor
 from tinygrad_seq.ops.random import current_stream
@@ -21,13 +22,24 @@ def _copied(tree: Any) -> Any:
     return tree_map(lambda leaf: as_tensor(leaf).numpy().copy(), tree)
 
 
+def _fit(arrays: list[Any], places: list[np.ndarray]) -> bool:
+    return all((a.shape, a.dtype) == (b.shape, b.dtype) for a, b in zip(arrays, places))
+
+
+def _readable_in_place(x: np.ndarray, arrangement: Arrangement) -> np.ndarray:
+    """A copy of a (time, ...) input, laid out so that the loop need not copy it again."""
+    if arrangement.axis is None:
+        return np.array(x, order="C")
+    return arrangement.outward(np.array(arrangement.inward(x, 1), order="C"), 1)
+
+
 class _Bound:
     """A compiled step, with arrays for its input, output and state."""
 
     def __init__(self, call: Scan, operation: Any, inputs: list[Any]) -> None:
         self.flat = call.flat
         xs, state, consts = operation.split([tensor.array for tensor in inputs])
-        xs = [np.array(x, order="C") for x in xs]
+        xs = list(map(_readable_in_place, xs, operation.compiled.xs))
         self.keys = np.zeros(operation.traced.draws, np.uint64)
         self.run = Run(operation.compiled, operation.schedule(), 1, has_gaps=False)
         self.launch = launch = self.run.bind(xs + list(self.keys[:, None]), state, consts)
@@ -38,16 +50,27 @@ class _Bound:
         self.advance = launch.repeater(self.run.schedule.spans[0])
         self.may_fail = bool(launch.program.checks)
 
-    def accepts(self, arrays: list[Any] | None, places: list[np.ndarray]) -> bool:
-        """Copy `arrays` into `places`, if their shapes and dtypes are the ones compiled for."""
-        if arrays is None or any(
-            (array.shape, array.dtype) != (place.shape, place.dtype)
-            for array, place in zip(arrays, places)
-        ):
+    def accepts_input(self, x: Any) -> bool:
+        """Take `x` for the next step, if its shapes and dtypes are the ones compiled for."""
+        arrays = leaves_like(self.flat.x_structure, x)
+        if arrays is None or not _fit(arrays, self.xs):
             return False
-        for array, place in zip(arrays, places):
+        for array, place in zip(arrays, self.xs):
             place[...] = array
         return True
+
+    def accepts_state(self, state: Any) -> bool:
+        """Go on from `state`, if its shapes and dtypes are the ones compiled for."""
+        arrays = leaves_like(self.flat.state_structure, state)
+        if arrays is None or not _fit(arrays, self.state):
+            return False
+        self._write_state(arrays)
+        return True
+
+    def _write_state(self, arrays: list[np.ndarray]) -> None:
+        # Not through `self.state`: of a part with no batch axis, that shows only row 0's copy.
+        for array, arrangement, rows in zip(arrays, self.run.compiled.state, self.run.carried):
+            rows[...] = arrangement.inward(array)
 
     def step(self) -> Any:
         self.keys[:] = current_stream().keys(len(self.keys)) if len(self.keys) else 0
@@ -55,7 +78,7 @@ class _Bound:
         try:
             self.advance()
         except IndexError:
-            self.accepts(before, self.state)
+            self._write_state(before)
             raise
         return unflatten(self.flat.y_structure, [y.copy() for y in self.ys])
 
@@ -78,16 +101,13 @@ class Stepper:
         """A copy of the current state. It can be set."""
         if self._bound is None:
             return _copied(self._state)
-        return unflatten(
-            self._bound.flat.state_structure, [each.copy() for each in self._bound.state]
-        )
+        parts = [each.copy() for each in self._bound.state]
+        return unflatten(self._bound.flat.state_structure, parts)
 
     @state.setter
     def state(self, state: Any) -> None:
         state, bound = _copied(state), self._bound
-        if not (
-            bound and bound.accepts(leaves_like(bound.flat.state_structure, state), bound.state)
-        ):
+        if not (bound and bound.accepts_state(state)):
             self._state = state
             self._unbind()
 
@@ -100,7 +120,7 @@ class Stepper:
                 advance()
                 return y.copy()
         x, bound = _copied(x), self._bound
-        if bound and bound.accepts(leaves_like(bound.flat.x_structure, x), bound.xs):
+        if bound and bound.accepts_input(x):
             return bound.step()
         with no_grad():
             return self._first_step(x)
