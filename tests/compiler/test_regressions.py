@@ -83,3 +83,13 @@ def test_sizes_past_each_block(length, batch, hidden, threads, request):
         return h, h
 
     assert_compiles_alike(step, xs, state, [w, xs, state])
+
+
+def test_threads_that_share_a_product_all_flush_in_backward(request):
+    request.addfinalizer(functools.partial(ts.set_num_threads, ts.get_num_threads()))
+    ts.set_num_threads(2)
+    halving = ts.tensor(np.eye(512) / 2, np.float32)
+    for _ in range(30):  # a worker takes its part only if it gets there before the caller
+        h = leaf(1, 512, dtype=np.float32)
+        ts.scan(lambda _, h: (None, h @ halving), None, h, 127, compile=True)[1].sum().backward()
+        assert not h.grad.numpy().any()  # 2⁻¹²⁷ is subnormal

@@ -150,7 +150,8 @@ class JobEmitter:
                 self._row_by_row(stage, records)
             else:
                 origin = partial(self._origin, records)
-                emit_product(self.code, stage, self.header, self.loop.layout, records.size, origin)
+                layout, flushes = self.loop.layout, self.loop.is_backward
+                emit_product(self.code, stage, self.header, layout, records.size, origin, flushes)
 
     def _row_by_row(self, nests: list[Nest], records: Records) -> None:
         code = self.code
