@@ -89,3 +89,13 @@ def test_optimiser_updates(make, shape, monkeypatch):
 
     for compiled, plain in both_ways(compute, monkeypatch):
         np.testing.assert_array_equal(compiled, plain)
+
+
+def test_half_precision_is_left_to_numpy(monkeypatch):
+    def compute():
+        ts.seed(0)
+        draws = ts.random.uniform((bulk.LARGE,), dtype=np.float16)
+        return [draws.numpy(), ts.binary_cross_entropy_with_logits(draws, draws).numpy()]
+
+    for accelerated, plain in both_ways(compute, monkeypatch):
+        np.testing.assert_array_equal(accelerated, plain, strict=True)

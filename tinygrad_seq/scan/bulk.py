@@ -15,6 +15,7 @@ from tinygrad_seq.compiler.plan import CACHED_STEPS, Recent, compile_step
 from tinygrad_seq.compiler.run import Run
 from tinygrad_seq.compiler.schedule import independent_rows
 from tinygrad_seq.compiler.trace import trace_step
+from tinygrad_seq.errors import CompileError
 from tinygrad_seq.native import target
 from tinygrad_seq.native.threads import get_num_threads
 from tinygrad_seq.ops.bulk import Formula
@@ -75,10 +76,13 @@ class CompiledFormula(Compound):
 def accelerate(formula: Formula, tensors: Sequence[Tensor], leading: int, width: int | None) -> Any:
     """See `ops.bulk`."""
     mode = thread.mode
-    if mode.trace is not None or mode.observers or not target.compiles_by_default():
+    if mode.trace is not None or mode.observers:
         return None
-    if not target.available() or not all(target.supports(each.dtype) for each in tensors):
+    if not (target.compiles_by_default() and target.available()):
         return None
-    operation = CompiledFormula(formula, tensors, leading, width)
+    try:
+        operation = CompiledFormula(formula, tensors, leading, width)
+    except CompileError:  # it reads or makes float16
+        return None
     results = apply_compound(operation, tensors)
     return results[0] if operation.gives_one else tuple(results)
