@@ -70,7 +70,8 @@ class MachineCode:
             self._engine.finalize_object()
 
     def address(self, name: str) -> int:
-        return self._engine.get_function_address(name)
+        with compiling:  # llvmlite takes a lock of its own here, which must come second
+            return self._engine.get_function_address(name)
 
     def function(self, name: str, arguments: int = 1) -> Callable[..., None]:
         """A function of integers and addresses. Calling it releases the GIL."""
