@@ -78,9 +78,8 @@ def _uniform(operation: Any, key: Register, position: Register) -> Register:
         bits = (bits ^ (bits >> shift)) * multiplier
     digits = np.finfo(operation.dtype).nmant
     whole = bits >> (64 - digits)
-    return (
-        (whole.to(INT32) if digits < 32 else whole).to(Type.of(operation.dtype)) + 0.5
-    ) * 2.0**-digits
+    whole = whole.to(INT32) if digits < 32 else whole
+    return (whole.to(Type.of(operation.dtype)) + 0.5) * 2.0**-digits
 
 
 def out_of_range(operation: Any, index: Register) -> Register:
@@ -89,9 +88,8 @@ def out_of_range(operation: Any, index: Register) -> Register:
 
 
 def _check_index(operation: Any, index: Register) -> Register:
-    return out_of_range(operation, index).choose(
-        0, (index < 0).choose(index + operation.size, index)
-    )
+    rejected = out_of_range(operation, index)
+    return rejected.choose(0, (index < 0).choose(index + operation.size, index))
 
 
 _WITHOUT_SETTINGS: dict[str, Callable[..., Register]] = {

@@ -55,9 +55,8 @@ def _emit_totals(module: Module, sums: list[Buffer]) -> Function:
     header = read_header(code)
     for buffer in sums:
         vector = Type.of(buffer.dtype, module.target.lanes(buffer.dtype))
-        first, last = tiles.share(
-            code.integer(buffer.size), code.parameters[1], header.threads, vector.lanes
-        )
+        size, part = code.integer(buffer.size), code.parameters[1]
+        first, last = tiles.share(size, part, header.threads, vector.lanes)
         array = caller_array(code, buffer)
         with code.loop(first, last, vector.lanes) as start:
             mask, at = code.first_lanes(last - start, vector.lanes), start * buffer.dtype.itemsize

@@ -49,12 +49,9 @@ class NestEmitter:
         stored = dict.fromkeys(view.buffer for view in views if view.buffer.space not in no_memory)
         self.pointers = {buffer: pointer(buffer) for buffer in stored}
 
-        narrowest = min(
-            (view.dtype.itemsize for view in views if view.dtype.itemsize >= 4), default=4
-        )
-        self.lanes = min(
-            code.module.target.vector_bytes // narrowest, 1 << (self.length - 1).bit_length()
-        )
+        sizes = [view.dtype.itemsize for view in views if view.dtype.itemsize >= 4]
+        in_a_vector = code.module.target.vector_bytes // min(sizes, default=4)
+        self.lanes = min(in_a_vector, 1 << (self.length - 1).bit_length())
         target = nest[0].target
         if target.lookup and (target.lookup.indices.strides[-1] or not target.strides[-1]):
             self.lanes = 1  # two lanes might add to one place
@@ -65,7 +62,8 @@ class NestEmitter:
                 self._running_sum(self.nest[0])
             return
 
-        # A sum over the axis before the last stays in registers, if the last is short enough.
+        # Reductions `across` the last axis stay in registers. So do those `down` the axis before
+        # it, if the last is short enough.
         vectors = -(-self.length // self.lanes)
         down = [each for each in self.nest if self.outer and self._reduces(each, -2, but_not=-1)]
         if vectors > _UNROLLED_VECTORS or vectors * len(self.nest) > _UNROLLED_STATEMENTS:
@@ -131,12 +129,8 @@ class NestEmitter:
                 totals[statement].value = after if mask is None else mask.choose(after, before)
             else:
                 before = self._load(statement.target, chunk, known)
-                self._store(
-                    statement.target,
-                    self._combined(statement, before, operands, chunk),
-                    chunk,
-                    known,
-                )
+                after = self._combined(statement, before, operands, chunk)
+                self._store(statement.target, after, chunk, known)
 
     def _compute(self, statement: Statement, operands: list[Register], chunk: Chunk) -> Register:
         operation = statement.operation
@@ -154,9 +148,8 @@ class NestEmitter:
     ) -> Register:
         if statement.operation is MULTIPLY and total.type.kind == "f":
             return operands[0].to(total.type).times_plus(operands[1].to(total.type), total)
-        return compute(
-            statement.combine, total, self._compute(statement, operands, chunk).to(total.type)
-        )
+        term = self._compute(statement, operands, chunk).to(total.type)
+        return compute(statement.combine, total, term)
 
     def _start(self, statement: Statement) -> Variable:
         dtype = statement.target.dtype
@@ -165,9 +158,8 @@ class NestEmitter:
             is_long = dtype.kind == "f" and self.length > _LONG_SUM and self._reduces(statement, -1)
             return Variable(self.code.constant(_DOUBLE.times(self.lanes) if is_long else type, 0))
         lowest, highest = _limits(dtype)
-        return Variable(
-            self.code.constant(type, lowest if statement.combine is MAXIMUM else highest)
-        )
+        neutral = lowest if statement.combine is MAXIMUM else highest
+        return Variable(self.code.constant(type, neutral))
 
     def _update(self, statement: Statement, value: Register, chunk: Chunk) -> None:
         before = self._load(statement.target, chunk, {})
@@ -185,9 +177,8 @@ class NestEmitter:
         for chunk in self._chunks():
             sums = self._read(statement.operands[0], chunk, {})
             for shift in (1 << power for power in range(lanes.bit_length() - 1)):
-                sums += sums.shuffle(
-                    [lane - shift if lane >= shift else lanes for lane in range(lanes)]
-                )
+                earlier = [lane - shift if lane >= shift else lanes for lane in range(lanes)]
+                sums += sums.shuffle(earlier)  # lane number `lanes` is zero
             sums += carried.value
             self._store(statement.target, sums, chunk)
             carried.value = sums.shuffle([lanes - 1] * lanes)
@@ -195,9 +186,9 @@ class NestEmitter:
     # Memory
 
     def _mask(self, chunk: Chunk) -> Register | None:
-        return (
-            None if chunk.active == self.lanes else self.code.first_lanes(chunk.active, self.lanes)
-        )
+        if chunk.active == self.lanes:
+            return None
+        return self.code.first_lanes(chunk.active, self.lanes)
 
     def _position(self, view: View, chunk: Chunk) -> Any:
         """Of the chunk's first element."""
@@ -205,9 +196,8 @@ class NestEmitter:
         return sum((index * stride for index, stride in steps if stride), view.offset)
 
     def _lane_steps(self, stride: int) -> Register:
-        return self.code.constant(
-            INT.times(self.lanes), [lane * stride for lane in range(self.lanes)]
-        )
+        steps = [lane * stride for lane in range(self.lanes)]
+        return self.code.constant(INT.times(self.lanes), steps)
 
     def _address(
         self, view: View, chunk: Chunk, known: dict[View, Register]
@@ -216,20 +206,15 @@ class NestEmitter:
         size, stride = view.dtype.itemsize, view.strides[-1] if self.lanes > 1 else 1
         address = self.pointers[view.buffer] + self._position(view, chunk) * size
         if view.lookup is not None:
-            index = (
-                self._read(view.lookup.indices, chunk, known)
-                .bits_as("u")
-                .at_most(view.lookup.limit - 1)
-            )
+            index = self._read(view.lookup.indices, chunk, known)
+            index = index.bits_as("u").at_most(view.lookup.limit - 1)
             distance = index.to(INT) * (view.lookup.stride * size)
             if self.lanes > 1 and view.lookup.indices.strides[-1]:
                 return address + (distance + self._lane_steps(stride * size)), 1
             address += distance.lane(0)
-        return (
-            (address, stride)
-            if abs(stride) <= 1
-            else (address + self._lane_steps(stride * size), 1)
-        )
+        if abs(stride) <= 1:
+            return address, stride
+        return address + self._lane_steps(stride * size), 1
 
     def _read(self, view: View, chunk: Chunk, known: dict[View, Register]) -> Register:
         if view not in known:
@@ -271,9 +256,8 @@ def _reversed(vector: Register) -> Register:
 def _fold(combine: Any, vector: Register) -> Register:
     """Combine all lanes into one scalar, half against half."""
     while (half := vector.type.lanes // 2) > 0:
-        vector = compute(
-            combine, vector.shuffle(range(half)), vector.shuffle(range(half, 2 * half))
-        )
+        low, high = vector.shuffle(range(half)), vector.shuffle(range(half, 2 * half))
+        vector = compute(combine, low, high)
     return vector.lane(0)
 
 

@@ -6,6 +6,7 @@ before: for i: a[i] = tanh(z[i])          after: for i: h[i] = o[i] * tanh(z[i])
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 from tinygrad_seq.compiler.kernels import Statement, dependencies, dependents
@@ -59,9 +60,8 @@ def _passes(writer: Statement, reader: Statement) -> bool:
     """Whether each element that `reader` needs is the one that `writer` has just made."""
     if writer.combine or writer.running or reader.target.buffer is writer.target.buffer:
         return False
-    return all(
-        view == writer.target for view in reader.sources() if view.buffer is writer.target.buffer
-    )
+    written = writer.target
+    return all(view == written for view in reader.sources() if view.buffer is written.buffer)
 
 
 def _in_loop_order(statement: Statement, lanes: int) -> Statement:
@@ -94,17 +94,14 @@ def _with_merged_axes(nest: Nest) -> Nest:
     for axis in reversed(range(1, len(nest[0].target.shape))):
         views = [view for statement in nest for view in statement.views()]
         if all(view.strides[axis - 1] == view.strides[axis] * view.shape[axis] for view in views):
-            nest = [each.mapped(lambda view, axis=axis: _merged(view, axis)) for each in nest]  # type: ignore[misc]
+            nest = [each.mapped(partial(_merged, axis=axis)) for each in nest]
     return nest
 
 
 def _merged(view: View, axis: int) -> View:
-    shape = (
-        *view.shape[: axis - 1],
-        view.shape[axis - 1] * view.shape[axis],
-        *view.shape[axis + 1 :],
-    )
+    """`view` with `axis` and the one before it as one axis."""
+    size = view.shape[axis - 1] * view.shape[axis]
+    shape = (*view.shape[: axis - 1], size, *view.shape[axis + 1 :])
+    strides = view.strides[: axis - 1] + view.strides[axis:]
     lookup = view.lookup and view.lookup._replace(indices=_merged(view.lookup.indices, axis))
-    return View(
-        view.buffer, view.offset, shape, view.strides[: axis - 1] + view.strides[axis:], lookup
-    )
+    return View(view.buffer, view.offset, shape, strides, lookup)

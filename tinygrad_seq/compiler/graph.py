@@ -202,10 +202,8 @@ class Builder:
         """Rebuild `graph`. `rule(node, rebuilt)` gives a node's replacement, or None to keep it."""
         rebuilt = {value: value for value in graph.inputs}
         for node in graph.nodes:
-            replacement = rule(node, rebuilt)
-            rebuilt[node] = replacement or self.add(
-                node.operation, *[rebuilt[v] for v in node.inputs]
-            )
+            inputs = [rebuilt[value] for value in node.inputs]
+            rebuilt[node] = rule(node, rebuilt) or self.add(node.operation, *inputs)
         return Graph(graph.inputs, [rebuilt[value] for value in graph.outputs])
 
 

@@ -86,3 +86,14 @@ def dependents(needs: dict[Kernel, list[Kernel]]) -> dict[Kernel, list[Kernel]]:
         for each in earlier:
             found[each].append(kernel)
     return found
+
+
+def without_dead(kernels: list[Kernel]) -> list[Kernel]:
+    """Drop the kernels that write a temporary which nothing reads."""
+    read: set[Buffer] = set()
+    live = []
+    for kernel in reversed(kernels):
+        if kernel.target.buffer in read or kernel.target.buffer.space is not Space.TEMPORARY:
+            live.append(kernel)
+            read.update(view.buffer for view in kernel.sources())
+    return live[::-1]

@@ -1,4 +1,10 @@
-"""From a graph of values to a list of kernels."""
+"""From a graph of values to a list of kernels.
+
+    before: v2 = slice(v0); v3 = multiply(v2, v1); v4 = sum(v3)
+    after:  t[0] = 0; t[0] += v0[4 + i] * v1[i]
+
+Each value becomes a view. A shape operation changes only the view; any other emits kernels.
+"""
 
 from __future__ import annotations
 
@@ -11,9 +17,9 @@ import numpy as np
 from tinygrad_seq.autograd.operation import Operation, Shape
 from tinygrad_seq.compiler.elementwise import ELEMENTWISE
 from tinygrad_seq.compiler.graph import Graph, Value
-from tinygrad_seq.compiler.kernels import Kernel, Product, ProductSum, Statement
+from tinygrad_seq.compiler.kernels import Kernel, Product, ProductSum, Statement, without_dead
 from tinygrad_seq.compiler.trace import CustomGradient
-from tinygrad_seq.compiler.views import Buffer, Lookup, Space, View
+from tinygrad_seq.compiler.views import Buffer, Lookup, Space, View, temporary
 from tinygrad_seq.ops.arithmetic import ADD, MULTIPLY
 from tinygrad_seq.ops.gathering import ScatterAdd
 from tinygrad_seq.ops.products import Matmul
@@ -38,21 +44,12 @@ def lower(graph: Graph, sources: list[Buffer], sinks: list[Buffer]) -> list[Kern
             lowering.accumulate(target, value)
         else:
             lowering.emit(target, None, lowering.views[value])
-    return _without_dead_kernels(lowering.kernels)
+    return without_dead(lowering.kernels)
 
 
-def _without_dead_kernels(kernels: list[Kernel]) -> list[Kernel]:
-    read: set[Buffer] = set()
-    live = []
-    for kernel in reversed(kernels):
-        if kernel.target.buffer in read or kernel.target.buffer.space is not Space.TEMPORARY:
-            live.append(kernel)
-            read.update(view.buffer for view in kernel.sources())
-    return live[::-1]
-
-
-def temporary(shape: Shape, dtype: np.dtype) -> View:
-    return View.whole(Buffer(Space.TEMPORARY, dtype, math.prod(shape)), shape)
+def _collapsed(shape: Shape, axes: tuple[int, ...]) -> Shape:
+    """The shape of a reduction over `axes` that keeps them."""
+    return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
 
 
 class _Lowering:
@@ -113,12 +110,11 @@ class _Lowering:
 
     def extreme(self, node: Value) -> View:
         combine = MAXIMUM if node.operation.name == "max" else MINIMUM
-        return self.reshaped(
-            self._extreme(combine, self.same(node), node.operation.axes), node.shape
-        )
+        result = self._extreme(combine, self.same(node), node.operation.axes)
+        return self.reshaped(result, node.shape)
 
     def _extreme(self, combine: Operation, x: View, axes: tuple[int, ...]) -> View:
-        first = x.sliced(tuple(range(1 if a in axes else n) for a, n in enumerate(x.shape)))
+        first = x.sliced(tuple(map(range, _collapsed(x.shape, axes))))
         result = self.emit(temporary(first.shape, x.dtype), None, first)
         self.emit(result.broadcast(x.shape), None, x, combine=combine)
         return result
@@ -131,9 +127,7 @@ class _Lowering:
         size = x.shape[axes[0]]
         positions = View.whole(Buffer(Space.COUNTER, _INDEX, size), (size,)).spread(x.shape, axes)
         candidates = self.compute(_INDEX, WHERE, is_peak, positions, View.literal(size, _INDEX))
-        result = self.filled(
-            size, tuple(1 if a in axes else n for a, n in enumerate(x.shape)), _INDEX
-        )
+        result = self.filled(size, _collapsed(x.shape, axes), _INDEX)
         self.emit(result.broadcast(x.shape), None, candidates, combine=MINIMUM)
         return self.reshaped(result, node.shape)
 
@@ -182,14 +176,14 @@ class _Lowering:
                 addend = self.for_tile(addend, in_vectors=True)
         result = temporary((*stack, rows, columns), left.dtype)
         for at in np.ndindex(stack):
-            self.kernels.append(
-                Product(result.sliced(at), left.sliced(at), matrix.sliced(at), addend)
-            )
+            target, its_left, its_matrix = [each.sliced(at) for each in (result, left, matrix)]
+            self.kernels.append(Product(target, its_left, its_matrix, addend))
         return View.whole(result.buffer, tuple(shape[axis] for axis in order)).unpicked(order)
 
     # Sums
 
     def from_zero(self, node: Value) -> View:
+        """Compute `node` by adding its terms to zeros."""
         result = self.filled(0, node.shape, node.dtype)
         for target, term in self._add_or_split(result, node):
             self._add(target, term)
@@ -217,7 +211,7 @@ class _Lowering:
         match node.operation:
             case Sum(axes):
                 shape = inputs[0].shape
-                kept = target.reshaped(tuple(1 if a in axes else n for a, n in enumerate(shape)))
+                kept = target.reshaped(_collapsed(shape, axes))
                 assert kept is not None
                 return [(kept.broadcast(shape), inputs[0])]
             case Assemble(_, windows):
@@ -230,9 +224,8 @@ class _Lowering:
                 return [(target, each) for each in inputs]
             case ScatterAdd(aligned):
                 values, index = self.operands(node)
-                self.emit(
-                    _looked_up(target, index, aligned, values.shape), None, values, combine=ADD
-                )
+                places = _looked_up(target, index, aligned, values.shape)
+                self.emit(places, None, values, combine=ADD)
             case Matmul():
                 self._add_product(target, *self.operands(node))
             case _:
@@ -245,18 +238,13 @@ class _Lowering:
         if target.strides[-1] != 1 and target.strides[-2] == 1:
             target, left, right = target.swapped(), right.swapped(), left.swapped()
         is_matrix = min(target.shape[-2:]) > 1 and target.strides[-1] == 1 and target.strides[-2]
-        if (
-            target.buffer.space is Space.SUM
-            and is_matrix
-            and depth
-            and math.prod(leading) <= MAX_MATRICES
-        ):
+        suits_tile = is_matrix and depth and math.prod(leading) <= MAX_MATRICES
+        if suits_tile and target.buffer.space is Space.SUM:
             left, right = self.for_tile(left.swapped()), self.for_tile(right, in_vectors=True)
             for at in np.ndindex(leading):
-                self.kernels.append(
-                    ProductSum(target.sliced(at), left.sliced(at), right.sliced(at))
-                )
+                self.kernels.append(ProductSum(*[v.sliced(at) for v in (target, left, right)]))
             return
+        # Otherwise multiply elementwise, and reduce over the depth.
         shape = (*target.shape[:-1], depth, target.shape[-1])
         *outer, row, inner, column = range(len(shape))
         factors = (

@@ -31,9 +31,8 @@ class Plan:
         self.tape = tape
         self.const_spaces = [Space.ROW if each else Space.SHARED for each in per_row]
         self.shared = {const for const, is_per_row in zip(step.consts, per_row) if not is_per_row}
-        self.step = step = step.with_outputs(
-            split_concatenations(step.graph(), self.shared, tape).outputs
-        )
+        split = split_concatenations(step.graph(), self.shared, tape)
+        self.step = step = step.with_outputs(split.outputs)
         self.needing = needing_gradients(step, wanted)
         self.differentiable = [value in self.needing for value in step.ys + step.state]
         self._backwards: dict[tuple[int, ...], tuple[BackwardStep, Program]] = {}
@@ -81,9 +80,8 @@ class Plan:
                 for leaving in gradients.xs.values():
                     ports.write(Space.STEP, leaving)
                 for n, leaving in gradients.consts.items():
-                    ports.write(
-                        Space.ROW if self.const_spaces[n] is Space.ROW else Space.SUM, leaving
-                    )
+                    is_per_row = self.const_spaces[n] is Space.ROW
+                    ports.write(Space.ROW if is_per_row else Space.SUM, leaving)
                 for n, arriving in gradients.new_state.items():
                     ports.carry(arriving, gradients.state[n])
                 ports.sources |= self.saved

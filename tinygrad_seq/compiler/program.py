@@ -25,6 +25,7 @@ WINDOW_RECORDS = 192
 WINDOW_BYTES = 1 << 21
 OVERREAD = memory.ALIGNMENT  # a tile reads whole vectors, so our own memory ends with this to spare
 
+_FAILED_CHECK, _FAILED_INDEX = map(Header._fields.index, ("failed_check", "failed_index"))
 _IS_FIRST, _SEGMENT, _TIME_OFFSET, _TAPE = map(
     Header._fields.index, ("is_first", "segment", "time_offset", "tape")
 )
@@ -65,9 +66,8 @@ class Program:
         """Compile `graph`, whose inputs and outputs are those of `ports`."""
         target, sinks = host(), [buffer for _, buffer in ports.sinks]
         state = place_state(ports.carries)
-        phases = arrange(
-            lower(graph, list(ports.sources.values()), sinks), target.vector_bytes // 4
-        )
+        kernels = lower(graph, list(ports.sources.values()), sinks)
+        phases = arrange(kernels, lanes=target.vector_bytes // 4)
         sums = [buffer for buffer in sinks if buffer.space is Space.SUM]
         self.graph, self.layout = graph, lay_out(phases, state, sums, target)
         self.loop = LoopCode(phases, self.layout, ports.carries, sums, tape, is_backward)
@@ -109,9 +109,9 @@ class Launch:
         table[_TAPE] = tape.address if tape else 0
         threads.call(self.program.entry, self.address, self.threads)
         table[_IS_FIRST] = 0
-        if table[0]:
-            check, table[0] = self.program.checks[table[0] - 1], 0
-            raise check.error(table[1])
+        if table[_FAILED_CHECK]:
+            check, table[_FAILED_CHECK] = self.program.checks[table[_FAILED_CHECK] - 1], 0
+            raise check.error(table[_FAILED_INDEX])
 
     def repeater(self, segments: list[Segment]) -> Callable[[], None]:
         """A function that runs `segments` each time it is called, with no tape."""
@@ -124,8 +124,6 @@ class Launch:
             return run_all
         # Nothing is left to do in Python. This launch must outlive the function.
         self.run(EMPTY_SEGMENT)
-        self.table[_SEGMENT], self.table[_TIME_OFFSET] = (
-            segments[0].address,
-            segments[0].time_offset,
-        )
+        (segment,) = segments
+        self.table[_SEGMENT], self.table[_TIME_OFFSET] = segment.address, segment.time_offset
         return functools.partial(self.program.entry, c_int64(self.address), c_int64(0))

@@ -50,6 +50,7 @@ def _aligned(position: int, shape: Shape, out: Shape) -> list[Link]:
 
 
 def _links(node: Value) -> list[Link]:
+    """The axes along which `node` treats each position by itself."""
     operation, out = node.operation, node.shape
     shapes = [each.shape for each in node.inputs]
     first = shapes[0]
@@ -248,6 +249,5 @@ def find_rows(step: Step, builder: Builder, whole: bool = False) -> tuple[Step, 
         xs=graph.inputs[:count], state=graph.inputs[count:], consts=list(consts.values())
     )
     xs, state, ys = ([axes.get(v) for v in part] for part in (step.xs, step.state, step.ys))
-    return row.with_outputs(graph.outputs), Rows(
-        size if axes else 1, xs, state, ys, list(consts), obstacle
-    )
+    rows = Rows(size if axes else 1, xs, state, ys, list(consts), obstacle)
+    return row.with_outputs(graph.outputs), rows

@@ -90,9 +90,8 @@ class Run:
             words += compiled.xs[n].words(d_xs[n])
         for n in gradients.consts:
             each = compiled.consts[n]
-            d_consts[n] = (memory.aligned if each.axis is None else memory.zeros)(
-                each.shape, each.dtype
-            )
+            allocate = memory.aligned if each.axis is None else memory.zeros  # loops clear sums
+            d_consts[n] = allocate(each.shape, each.dtype)
             words.append(address(d_consts[n]))
         for n in gradients.state:
             each, final = compiled.state[n], arriving.get(len(compiled.ys) + n)

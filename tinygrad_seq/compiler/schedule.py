@@ -94,9 +94,8 @@ EMPTY_SEGMENT = _segment([(np.zeros(0, int), np.zeros(0, int), np.zeros((0, 0), 
 
 @functools.lru_cache(maxsize=32)
 def _dense_segment(first: int, last: int, steps: int, jobs: int, reverse: bool) -> Segment:
-    times = np.broadcast_to(
-        np.arange(steps)[:, None] * (-1 if reverse else 1), (steps, last - first)
-    )
+    order = np.arange(steps) * (-1 if reverse else 1)
+    times = np.broadcast_to(order[:, None], (steps, last - first))
     groups = np.array_split(np.arange(first, last), jobs)
     return _segment([(rows, np.full(len(rows), steps), times) for rows in groups])
 

@@ -28,8 +28,7 @@ from tinygrad_seq.compiler.kernels import (
     dependencies,
     dependents,
 )
-from tinygrad_seq.compiler.lower import temporary
-from tinygrad_seq.compiler.views import Buffer, Space, View
+from tinygrad_seq.compiler.views import Buffer, Space, View, temporary
 
 Stage = Product | ProductSum | list[Nest]
 
@@ -105,19 +104,15 @@ def _written_in_place(*phases: list[Kernel]) -> list[list[Kernel]]:
     outside = {buffer for kernel in phases[0] + phases[2] for buffer in buffers_of(kernel)}
 
     def absorbed(kernel: Kernel) -> bool:
-        if (
-            not isinstance(kernel, Statement)
-            or kernel.operation
-            or kernel.combine
-            or kernel.running
-        ):
+        if not isinstance(kernel, Statement):
+            return False
+        if kernel.operation or kernel.combine or kernel.running:  # more than a copy
             return False
         (source,), sink = kernel.operands, kernel.target.buffer
         if source.buffer.space is not Space.TEMPORARY or not source.is_whole():
             return False
-        lasts = sink.space is Space.TAPE or (
-            sink.space is Space.NEXT and source.buffer not in outside
-        )
+        fits_next = sink.space is Space.NEXT and source.buffer not in outside
+        lasts = sink.space is Space.TAPE or fits_next
         if lasts and source.buffer not in moved:
             moved[source.buffer] = sink
             return True

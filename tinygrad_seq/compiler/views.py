@@ -92,9 +92,9 @@ class View(NamedTuple):
     def is_whole(self) -> bool:
         """Whether this is all of its buffer, in order."""
         flat = None if self.lookup else self.reshaped((self.size,))
-        return bool(
-            flat and self.size == self.buffer.size and (self.size == 1 or flat.strides == (1,))
-        )
+        if flat is None or self.size != self.buffer.size:
+            return False
+        return self.size == 1 or flat.strides == (1,)
 
     def picked(self, axes: Sequence[int]) -> View:
         """Only these axes, in this order. Any other stays at its first position."""
@@ -126,9 +126,8 @@ class View(NamedTuple):
         strides = [0] * len(shape)
         for axis, size, stride in zip(axes, self.shape, self.strides, strict=True):
             strides[axis] = stride if size > 1 else 0
-        lookup = self.lookup and self.lookup._replace(
-            indices=self.lookup.indices.spread(shape, axes)
-        )
+        lookup = self.lookup
+        lookup = lookup and lookup._replace(indices=lookup.indices.spread(shape, axes))
         return View(self.buffer, self.offset, shape, tuple(strides), lookup)
 
     def broadcast(self, shape: Shape) -> View:
@@ -157,3 +156,8 @@ class View(NamedTuple):
             if left > size:
                 runs.insert(0, [left // size, stride * size])
         return View(self.buffer, self.offset, shape, tuple(strides[::-1]))
+
+
+def temporary(shape: Shape, dtype: np.dtype) -> View:
+    """All of a new buffer. `stages` decides where it lives."""
+    return View.whole(Buffer(Space.TEMPORARY, dtype, math.prod(shape)), shape)

@@ -34,12 +34,11 @@ def routines(dtype: np.dtype) -> Routines:
     module = tiles.emit_product(target.host(), dtype)
     code = module.function("pack_and_multiply", POINTER, POINTER)
     table, mailboxes = code.parameters
+    # The table holds the two tasks' numbers of parts, and then their arguments.
     packing, multiplication = table + 16, table + 16 + 8 * len(tiles.Packing._fields)
     for index, (name, arguments) in enumerate([("pack", packing), ("multiply", multiplication)]):
-        task = code.pointer_to(module.functions[name])
-        code.call(
-            threads.fork_join_address(), [mailboxes, task, arguments, code.word(table, index)]
-        )
+        task, parts = code.pointer_to(module.functions[name]), code.word(table, index)
+        code.call(threads.fork_join_address(), [mailboxes, task, arguments, parts])
     built = keep_forever(MachineCode(str(module)))
     return Routines(built.address("multiply"), built.address("pack"), built.function(code.name, 2))
 
@@ -75,7 +74,8 @@ def _multiply(left: np.ndarray, right: np.ndarray, out: np.ndarray) -> None:
     else:
         lease = memory.Lease(layout.size)
         packed, packing_parts = lease.address, parts
-    packing = tiles.Packing(source, packed, *right.strides, depth, columns, layout.row, parts)  # type: ignore[call-arg]
+    per_row, per_column = right.strides
+    packing = tiles.Packing(source, packed, per_row, per_column, depth, columns, layout.row, parts)
     multiplication = tiles.Multiplication(
         left=memory.address(left),
         right=packed,

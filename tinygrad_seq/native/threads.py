@@ -34,9 +34,8 @@ _IDLE, _POSTED, _RUNNING = range(3)
 
 
 def _default_count() -> int:
-    cores = (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    )
+    has_affinity = hasattr(os, "sched_getaffinity")
+    cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
     limit = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
     return min(cores, int(limit) if limit.isdecimal() and int(limit) else cores, MAX_THREADS)
 
@@ -110,7 +109,7 @@ def emit_team(target: Target) -> Module:
     code = module.function("watch", POINTER, INT, INT)
     mailboxes, part, patience = code.parameters
     mailbox = mailboxes + part * _MAILBOX_BYTES
-    left = Variable(patience)
+    left = Variable(patience)  # rounds, which count only while no call is under way
     with code.as_long_as(lambda: left.value > 0):
         with code.when(_state(code, mailbox) == _POSTED):
             _run_if_posted(code, mailbox, part)

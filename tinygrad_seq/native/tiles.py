@@ -83,6 +83,7 @@ def panels(target: Target, dtype: np.dtype, depth: int, columns: int) -> Panels:
 
 
 def emit_product(target: Target, dtype: np.dtype) -> Module:
+    """A module with `multiply`, `pack`, and a tile for each size up to the largest."""
     module = Module(target)
     vector = Type.of(dtype, target.lanes(dtype))
     shapes = [(r + 1, v + 1) for r in range(TILE_ROWS) for v in range(tile_vectors(target))]
@@ -95,6 +96,7 @@ def emit_product(target: Target, dtype: np.dtype) -> Module:
 
 
 def _read(code: Function, kind: Any, pointers: int) -> Any:
+    """The table of arguments as a `kind`, whose first few fields are `pointers`."""
     table = code.parameters[0]
     count = len(kind._fields)
     return kind(*[code.word(table, n, POINTER if n < pointers else INT) for n in range(count)])
@@ -142,9 +144,8 @@ def _emit_tile(module: Module, vector: Type, rows: int, vectors: int) -> Functio
             at = addend + given.addend_row * row + column * size
             totals[row, column].value += code.load(vector, at, masks[column])
     for row, column in places:
-        code.store(
-            totals[row, column].value, out + given.out_row * row + column * size, masks[column]
-        )
+        total = totals[row, column].value
+        code.store(total, out + given.out_row * row + column * size, masks[column])
     return code
 
 

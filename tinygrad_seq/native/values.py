@@ -190,11 +190,8 @@ class Register:
 
     def splat(self, lanes: int) -> Register:
         """A vector with this scalar in every lane."""
-        return (
-            self.function.constant(self.type.times(lanes), 0)
-            .with_lane(0, self)
-            .shuffle([0] * lanes)
-        )
+        zeros = self.function.constant(self.type.times(lanes), 0)
+        return zeros.with_lane(0, self).shuffle([0] * lanes)
 
     def lane(self, index: int) -> Register:
         return self.function.emit(self.type.times(0), f"extractelement {self}, i32 {index}")

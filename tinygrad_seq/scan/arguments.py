@@ -183,10 +183,8 @@ def _mask_from_lengths(lengths: Any, scan: Scan) -> np.ndarray:
 
 def _flags(option: str, flags: Any, scan: Scan) -> np.ndarray:
     flags = _values(flags)
-    shape = (
-        scan.loop.length,
-        _batch_size(f"{option}=", flags.shape[-1] if flags.ndim else 0, scan),
-    )
+    batch = _batch_size(f"{option}=", flags.shape[-1] if flags.ndim else 0, scan)
+    shape = (scan.loop.length, batch)
     if flags.shape != shape:
         raise ValueError(
             f"expected {option}= of shape (time, batch) = {shape}, but got {flags.shape}; "

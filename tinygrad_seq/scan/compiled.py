@@ -31,9 +31,8 @@ class CompiledScan(Compound):
     name = "scan"
 
     def __init__(self, traced: Traced, compiled: Compiled, call: Scan, pads_itself: bool) -> None:
-        self.traced = Traced(
-            traced.step, traced.draws, [], None, traced.scope
-        )  # without its tensors
+        # Without its const tensors: they are this operation's inputs.
+        self.traced = Traced(traced.step, traced.draws, [], None, traced.scope)
         self.compiled, self.loop, self.pads_itself = compiled, call.loop, pads_itself
         self.checkpoint = bool(call.checkpoint)
         self.keys: list[np.ndarray] = []  # for each random draw, its key at each time

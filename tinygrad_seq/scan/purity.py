@@ -69,7 +69,7 @@ class Snapshot:
             self._follow_named()
         if self.is_partial or (self._reaches_numpy and reading.DRAWING in self._names):
             self.is_partial = True
-            self.watches += map(watches.watch_generator, _global_generators())
+            self.watches += map(watches.watch_generator, watches.global_generators())
 
     def consumes_iterator(self) -> bool:
         """Whether the step may advance an iterator, which could not be undone."""
@@ -131,7 +131,7 @@ class Snapshot:
                 self._attributes(base)
         self._classes.update(users, (kind,))
 
-    # One method for each kind of object
+    # One method for each kind of object; `_KINDS` below says which
 
     def function(self, function: FunctionType) -> None:
         code, space = function.__code__, function.__globals__
@@ -250,13 +250,6 @@ class Snapshot:
 
     def opaque(self, thing: Any) -> None:
         self.is_partial = True
-
-
-def _global_generators() -> list[Any]:
-    generators = [random.random.__self__, np.random.random.__self__]  # type: ignore[attr-defined]
-    if hasattr(sys.modules.get("torch"), "default_generator"):
-        generators.append(sys.modules["torch"].default_generator)
-    return generators
 
 
 Visit = Callable[[Snapshot, Any], None]

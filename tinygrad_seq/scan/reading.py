@@ -52,9 +52,8 @@ def is_library(module: str | None) -> bool:
 @functools.lru_cache(maxsize=1024)
 def is_stateless(module: str | None) -> bool:
     """Whether a module's functions can be trusted to change nothing but their arguments."""
-    return str(module).partition(".")[0] in _STATELESS and not str(module).startswith(
-        "numpy.random"
-    )
+    name = str(module)
+    return name.partition(".")[0] in _STATELESS and not name.startswith("numpy.random")
 
 
 class Mentions(NamedTuple):

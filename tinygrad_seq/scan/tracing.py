@@ -104,11 +104,9 @@ def _pure_trace(step: Step, xs: list[Tensor], state: list[Tensor], snapshot: Sna
         if isinstance(error, Refusal) or not isinstance(error, Exception):
             raise
         frames = [f for f in traceback.extract_tb(error.__traceback__) if not is_ours(f.filename)]
-        place = (
-            f"{frames[0].filename}:{frames[0].lineno}: {frames[0].line}"
-            if frames
-            else _start(snapshot)
-        )
+        place = _start(snapshot)
+        if frames:
+            place = f"{frames[0].filename}:{frames[0].lineno}: {frames[0].line}"
         raise StepFailed(
             f"the step raised {error!r} while it was traced, at {place}\n"
             "To compile it, use only ts operations on its tensors."
@@ -144,12 +142,8 @@ def _require_repeatable(first: Traced, second: Traced, snapshot: Snapshot) -> No
 def _promoted(old: Tensor, dtype: np.dtype, snapshot: Snapshot) -> Tensor:
     keeps_values = np.can_cast(old.dtype, dtype) or (dtype.kind == "f" and old.dtype.kind != "f")
     if not (keeps_values or (type(old) is WeakTensor and dtype.kind == "f")):
-        raise _unsettled(snapshot)
+        raise CompileError(
+            f"the step narrows the dtype of its state, in {_start(snapshot)}\n"
+            "To compile it, start from a state of the dtype that the step returns."
+        )
     return old.astype(dtype)
-
-
-def _unsettled(snapshot: Snapshot) -> CompileError:
-    return CompileError(
-        f"the step narrows the dtype of its state, in {_start(snapshot)}\n"
-        "To compile it, start from a state of the dtype that the step returns."
-    )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import random
+import sys
 from collections import deque
 from collections.abc import Callable, Collection
 from operator import is_
@@ -248,3 +249,11 @@ def watch_generator(generator: Any) -> Watch:
         return State(what, generator.get_state, generator.set_state)
     bits = getattr(generator, "bit_generator", generator)
     return State(what, lambda: bits.state, lambda state: setattr(bits, "state", state))
+
+
+def global_generators() -> list[Any]:
+    """The generators behind `random`, `np.random` and, if it is loaded, PyTorch."""
+    generators = [random.random.__self__, np.random.random.__self__]  # type: ignore[attr-defined]
+    if hasattr(sys.modules.get("torch"), "default_generator"):
+        generators.append(sys.modules["torch"].default_generator)
+    return generators
