@@ -140,9 +140,20 @@ class Function:
         if mask is None and not address.type.lanes:
             self.do(f"store {raw}, {address}, align {raw.type.bits // 8}")
         else:
+            if mask is not None and raw.type.kind != "f":
+                # LLVM 22 folds a narrowing conversion into the store, and if it then sees that
+                # only one lane is active, it writes that lane at its old, wider size.
+                mask = self._hidden(mask)
             verb = "scatter" if address.type.lanes else "store"
             name = f"llvm.masked.{verb}.{raw.type.suffix}.{address.type.suffix}"
             self.call(name, [raw, *self._access(raw.type, address, mask)])
+
+    def _hidden(self, value: Register) -> Register:
+        """`value`, in a form that the optimiser cannot see through."""
+        stored = value.type.stored
+        slot = self.allocate(str(stored))
+        self.store(value, slot)
+        return self.emit(stored, f"load volatile {stored}, {slot}").to(value.type)
 
     def _access(self, type: Type, address: Register, mask: Register | None) -> list[Register]:
         mask = self.constant(BOOL.times(type.lanes), True) if mask is None else mask
