@@ -105,7 +105,8 @@ def main(argv: list[str] | None = None) -> None:
     show("Sample:\n" + "".join(map(chr, alphabet[sample[:, 0]])))
 
     page = args.out / "char_model.html"
-    viz.step_through(lambda: model(held_out[:3, None], held_out[1:4, None])[0]).save(page)
+    inputs, targets = held_out[:3, None], held_out[1:4, None]
+    viz.step_through(lambda: model(inputs, targets)[0].named("loss")).save(page)
     print(f"\nOpen {page} to step through three characters, forward and backward.")
 
 
