@@ -26,7 +26,9 @@ from tinygrad_seq.compiler import lower
 from tinygrad_seq.compiler.trace import CustomGradient
 
 # The three are other names of `assemble`, and are lowered under that one.
-PRIMITIVES = sorted({*lower._LOWERINGS, "Function"} - {"concatenate", "stack", "pad"})
+ALIASES = {"concatenate", "stack", "pad"}
+# Rounding to float16 is a pass's own operation, and test_half.py covers it.
+PRIMITIVES = sorted({*lower._LOWERINGS, "Function"} - ALIASES - {"round_to_half"})
 
 
 def distinct_recipes(seed):

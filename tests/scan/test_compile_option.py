@@ -117,7 +117,7 @@ class Median(ts.Function):
         lambda x, h: Sorted()(x + h),
         lambda x, h: Median()(x + h),
         lambda x, h: h + x[x > 0].sum(),
-        lambda x, h: h + x.astype(np.float16),
+        lambda x, h: h + x.astype(np.longdouble),
         lambda x, h: h + ts.grad((x * x).sum(), x, create_graph=True),
         lambda x, h: h + ts.jacobian(ts.tanh, x[0])[0],
         lambda x, h: (h + x).retain_grad(),

@@ -79,7 +79,18 @@ def _uniform(operation: Any, key: Register, position: Register) -> Register:
     digits = np.finfo(operation.dtype).nmant
     whole = bits >> (64 - digits)
     whole = whole.to(INT32) if digits < 32 else whole
-    return (whole.to(Type.of(operation.dtype)) + 0.5) * 2.0**-digits
+    return (whole.to(Type.of(np.promote_types(operation.dtype, np.float32))) + 0.5) * 2.0**-digits
+
+
+def _round_to_half(x: Register) -> Register:
+    """Adding 2¹³ times its power of two pushes out the 13 bits that float16 does not have."""
+    power = (x.bits_as("i") & 0x7F800000).bits_as("f").at_least(2.0**-14).at_most(2.0**15)
+    rounded = (_abs(x) + power * 2**13) - power * 2**13
+    return (
+        (rounded > float(np.finfo(np.float16).max))
+        .choose(math.inf, rounded)
+        .intrinsic("copysign", x)
+    )
 
 
 def out_of_range(operation: Any, index: Register) -> Register:
@@ -102,6 +113,7 @@ _WITHOUT_SETTINGS: dict[str, Callable[..., Register]] = {
     "floor_divide": lambda a, b: _divmod(a, b)[0],
     "remainder": lambda a, b: _divmod(a, b)[1],
     "abs": _abs,
+    "round_to_half": _round_to_half,
     "sign": lambda x: (x > 0).choose(1, (x < 0).choose(-1, _abs(x))),
     "floor": lambda x: x.intrinsic("floor"),
     "sqrt": lambda x: x.intrinsic("sqrt"),

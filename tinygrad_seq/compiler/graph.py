@@ -171,6 +171,12 @@ class Step(NamedTuple):
     def graph(self) -> Graph:
         return Graph(self.xs + self.state + self.consts, self.ys + self.new_state)
 
+    def with_graph(self, graph: Graph) -> Step:
+        """This step with other values in the same roles."""
+        xs, varying = len(self.xs), len(self.xs) + len(self.state)
+        inputs = graph.inputs[:xs], graph.inputs[xs:varying], graph.inputs[varying:]
+        return Step(*inputs, self.ys, self.new_state).with_outputs(graph.outputs)
+
     def with_outputs(self, outputs: list[Value]) -> Step:
         return self._replace(ys=outputs[: len(self.ys)], new_state=outputs[len(self.ys) :])
 

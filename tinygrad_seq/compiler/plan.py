@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from tinygrad_seq.compiler.arrangement import Arrangement
 from tinygrad_seq.compiler.differentiate import BackwardStep, Tape, differentiate, needing_gradients
 from tinygrad_seq.compiler.graph import Step, Value
+from tinygrad_seq.compiler.half import uses_halves, without_halves
 from tinygrad_seq.compiler.layout import place, record_size
 from tinygrad_seq.compiler.products import fold_sums, split_concatenations
 from tinygrad_seq.compiler.program import Ports, Program
@@ -99,6 +100,7 @@ class Compiled(NamedTuple):
     state: list[Arrangement]
     ys: list[Arrangement]
     consts: list[Arrangement]
+    has_halves: bool  # if so, the loops take and give float32 in place of float16
 
 
 class Recent:
@@ -136,6 +138,8 @@ def compile_step(traced: Traced, wanted: list[bool], whole: bool = False) -> Com
             )
     tape = Tape()
     step, rows = find_rows(traced.step, tape, whole)
+    if has_halves := uses_halves(step.graph()):
+        step = step.with_graph(without_halves(step.graph(), tape))
     varying = len(step.xs) + len(step.state)
     flags = wanted[:varying] + [wanted[varying + n] for n, _ in rows.consts]
     per_row = [axis is not None for _, axis in rows.consts]
@@ -152,4 +156,4 @@ def compile_step(traced: Traced, wanted: list[bool], whole: bool = False) -> Com
         Arrangement(v, axis, 1 if axis is None else rows.size)
         for v, (_, axis) in zip(step.consts, rows.consts)
     ]
-    return Compiled(plan, rows, xs, state, ys, consts)
+    return Compiled(plan, rows, xs, state, ys, consts, has_halves)

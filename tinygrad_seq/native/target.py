@@ -42,8 +42,8 @@ def compiles_by_default() -> bool:
 
 
 def supports(dtype: np.dtype) -> bool:
-    """Whether generated code can compute in `dtype`."""
-    return dtype.kind != "f" or dtype.itemsize in (4, 8)
+    """Whether steps that use `dtype` can be compiled."""
+    return dtype.kind != "f" or dtype.itemsize <= 8
 
 
 @functools.cache

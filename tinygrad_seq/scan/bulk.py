@@ -82,7 +82,9 @@ def accelerate(formula: Formula, tensors: Sequence[Tensor], leading: int, width:
         return None
     try:
         operation = CompiledFormula(formula, tensors, leading, width)
-    except CompileError:  # it reads or makes float16
+    except CompileError:  # it uses extended precision
+        return None
+    if operation.compiled.has_halves:  # converting would cost the passes that it saves
         return None
     results = apply_compound(operation, tensors)
     return results[0] if operation.gives_one else tuple(results)

@@ -13,6 +13,7 @@ from tinygrad_seq.autograd.mode import override, thread
 from tinygrad_seq.autograd.operation import Compound, apply, apply_compound
 from tinygrad_seq.autograd.place import Scope
 from tinygrad_seq.autograd.tensor import Tensor, wrap
+from tinygrad_seq.compiler.half import widened
 from tinygrad_seq.compiler.plan import Compiled
 from tinygrad_seq.compiler.run import Run
 from tinygrad_seq.compiler.schedule import Schedule, schedule
@@ -58,7 +59,8 @@ class CompiledScan(Compound):
         return list(inputs[:xs]), list(inputs[xs:varying]), list(inputs[varying:])
 
     def forward(self, *arrays: Any) -> list[np.ndarray]:
-        xs, state, consts = self.split(arrays)
+        has_halves = self.compiled.has_halves
+        xs, state, consts = self.split(list(map(widened, arrays)) if has_halves else arrays)
         if self.traced.draws:
             times = running_order(self.loop)
             keys = np.zeros((self.loop.length, self.traced.draws), np.uint64)
@@ -66,10 +68,16 @@ class CompiledScan(Compound):
             keys[times] = drawn.reshape(len(times), -1)
             self.keys = list(keys.T)
         self.run = Run(self.compiled, self.schedule(), self.loop.length, self.loop.mask is not None)
-        return self.run.forward(xs + self.keys, state, consts)
+        results = self.run.forward(xs + self.keys, state, consts)
+        if has_halves:
+            like = self.traced.step.ys + self.traced.step.state
+            return [each.astype(value.dtype, copy=False) for each, value in zip(results, like)]
+        return results
 
     def backward(self, grads: dict[int, np.ndarray], *arrays: Any) -> list[Any]:
         assert self.run is not None
+        if self.compiled.has_halves:
+            grads = {n: widened(grad) for n, grad in grads.items()}
         found = zip(self.run.backward(grads), self.split(arrays))
         return [gradients.get(n) for gradients, part in found for n in range(len(part))]
 

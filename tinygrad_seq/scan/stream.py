@@ -10,6 +10,7 @@ import numpy as np
 from tinygrad_seq.autograd.mode import no_grad
 from tinygrad_seq.compiler.arrangement import Arrangement
 from tinygrad_seq.compiler.run import Run
+from tinygrad_seq.errors import CompileError
 from tinygrad_seq.ops import as_tensor
 from tinygrad_seq.ops.random import current_stream
 from tinygrad_seq.scan.api import attempt
@@ -31,6 +32,13 @@ def _readable_in_place(x: np.ndarray, arrangement: Arrangement) -> np.ndarray:
     if arrangement.axis is None:
         return np.array(x, order="C")
     return arrangement.outward(np.array(arrangement.inward(x, 1), order="C"), 1)
+
+
+def _prepared(call: Scan) -> Any:
+    operation, inputs = prepare(call)
+    if operation.compiled.has_halves:  # its arrays would need converting at every step
+        raise CompileError("the stream computes in float16.\nTo compile it, use float32.")
+    return operation, inputs
 
 
 class _Bound:
@@ -128,7 +136,7 @@ class Stepper:
     def _first_step(self, x: Any) -> Any:
         """Compile for an input like `x`, or else run the step in Python."""
         call = checked(self.step, tree_map(lambda leaf: leaf[None], x), self.state)
-        prepared = attempt(lambda: prepare(call), call, None) if self._compiles else None
+        prepared = attempt(lambda: _prepared(call), call, None) if self._compiles else None
         if prepared is None:
             y, state = call.step([as_leaf(leaf) for leaf in flatten(x)[0]], call.state)
             self._compiles = False
