@@ -244,10 +244,7 @@ def find_rows(step: Step, builder: Builder, whole: bool = False) -> tuple[Step, 
     elif size == 0:
         obstacle = "the batch is empty"
     graph, consts = _one_row(step.graph(), step.consts, axes, builder)
-    count = len(step.xs)
-    row = step._replace(
-        xs=graph.inputs[:count], state=graph.inputs[count:], consts=list(consts.values())
-    )
+    row = step.with_graph(Graph([*graph.inputs, *consts.values()], graph.outputs))
     xs, state, ys = ([axes.get(v) for v in part] for part in (step.xs, step.state, step.ys))
     rows = Rows(size if axes else 1, xs, state, ys, list(consts), obstacle)
-    return row.with_outputs(graph.outputs), rows
+    return row, rows

@@ -67,7 +67,8 @@ class CompiledScan(Compound):
             drawn = current_stream().keys(len(times) * self.traced.draws)
             keys[times] = drawn.reshape(len(times), -1)
             self.keys = list(keys.T)
-        self.run = Run(self.compiled, self.schedule(), self.loop.length, self.loop.mask is not None)
+        has_gaps = self.loop.mask is not None and not self.loop.mask.all()
+        self.run = Run(self.compiled, self.schedule(), self.loop.length, has_gaps)
         results = self.run.forward(xs + self.keys, state, consts)
         if has_halves:
             like = self.traced.step.ys + self.traced.step.state
