@@ -26,6 +26,8 @@ class Exits:
 
     def numpy(self) -> np.ndarray:
         """The values, as a read-only array outside the graph."""
+        if thread.mode.journal is not None:
+            thread.mode.journal.on_read(self)
         return read_only(self.array)
 
     def to_numpy(self) -> np.ndarray:
@@ -39,6 +41,8 @@ class Exits:
                 f"expected a tensor with one element, but its shape is {self.array.shape}; "
                 "reduce it first, or use .numpy()"
             )
+        if thread.mode.journal is not None:
+            thread.mode.journal.on_read(self)
         return np.asarray(self.array).item()
 
     def tolist(self) -> Any:

@@ -38,7 +38,7 @@ class Observer:
 
 
 class Mode:
-    __slots__ = ("default_float", "observers", "recording", "scope", "source", "trace")
+    __slots__ = ("default_float", "journal", "observers", "recording", "scope", "source", "trace")
 
     def __init__(self) -> None:
         self.recording = True
@@ -47,6 +47,7 @@ class Mode:
         self.source: Source | None = None  # set while a graph is replayed, to its original lines
         self.observers: tuple[Observer, ...] = ()
         self.trace: Any = None  # takes over the operations that have a placeholder among the inputs
+        self.journal: Any = None  # observes a trace: inside Functions too, and what Python reads
 
 
 class _Thread(threading.local):

@@ -131,6 +131,8 @@ def apply(operation: Operation, inputs: Sequence[Tensor]) -> Tensor:
     if mode.observers:
         for observer in mode.observers:
             observer.on_forward(operation, inputs, result)
+    if mode.journal is not None:
+        mode.journal.on_forward(operation, inputs, result)
     return result
 
 

@@ -113,6 +113,17 @@ class Scope:
         return twin
 
 
+class MovedScopes(dict[Any, Any]):
+    """For each scope inside `old`, a copy inside `new`, as for operations that are replayed."""
+
+    def __init__(self, old: Scope | None, new: Scope | None) -> None:
+        self[old] = new
+
+    def __missing__(self, scope: Scope) -> Scope:
+        moved = self[scope] = scope.inside(self[scope.parent])
+        return moved
+
+
 def time_step(scope: Scope | None) -> int | None:
     """The step of the innermost loop around `scope`, if there is one."""
     return next((each.step for each in scope.outward() if each.loop), None) if scope else None

@@ -136,7 +136,7 @@ def _positions(part: Tensor, sizes: tuple[int, ...]) -> list[Tensor]:
         )
     if part.shape != sizes:
         raise IndexError(f"expected a boolean index of shape {sizes}, but got {part.shape}")
-    return [wrap(each.astype(np.int64)) for each in np.atleast_1d(part.array).nonzero()]
+    return [wrap(each.astype(np.int64)) for each in np.atleast_1d(part.numpy()).nonzero()]
 
 
 def _pick(x: Tensor, picks: dict[int, Tensor], in_place: bool) -> Tensor:
@@ -166,5 +166,5 @@ def _counts_rows(index: Tensor, rows: int, shape: tuple[int, ...]) -> bool:
         shape[:1] == (rows,)
         and index.shape == (rows, *[1] * (len(shape) - 1))
         and not isinstance(index.array, Placeholder)
-        and np.array_equal(index.array.reshape(-1), np.arange(rows))
+        and np.array_equal(index.numpy().reshape(-1), np.arange(rows))
     )

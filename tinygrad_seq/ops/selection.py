@@ -143,8 +143,8 @@ def as_condition(x: Any) -> Tensor:
 def as_mask(mask: Any, operation: str) -> Tensor:
     """`mask` as booleans. Weights, or the 0 and −∞ of an additive mask, would be misread."""
     mask = as_tensor(mask)
-    values = mask.array
-    if values.dtype.kind == "f" and not isinstance(values, Placeholder):
+    if mask.dtype.kind == "f" and not isinstance(mask.array, Placeholder):
+        values = mask.numpy()
         others = np.extract((values != 0) & (values != 1), values)
         if others.size:
             raise ValueError(
