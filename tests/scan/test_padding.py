@@ -234,3 +234,73 @@ XS, H = np.zeros((3, 2, 4)), np.zeros((2, 4))
 def test_mistakes(step, state, options, message, compile):
     with pytest.raises(ValueError, match=message):
         ts.scan(step, XS, state, compile=compile, **options)
+
+
+@pytest.mark.parametrize("merged", [False, True])
+@pytest.mark.parametrize("resets", [None, normal(6, 6, seed=2) > 0.5])
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("mask", [PREFIXES, HOLES])
+def test_a_padded_row_suits_what_the_step_closes_over(mask, reverse, resets, merged, compile):
+    """Each row has its own sign and its own range of ids, so no other row's values would do."""
+    mask = mask | (np.arange(6)[:, None] == 4) & ~mask.any(0)
+    sign, offset = np.array([[1.0], [-1]] * 3), 10 * np.arange(6)
+    w, table = leaf(3), leaf(4, 3)
+    state = ts.tensor(sign * (1 + abs(normal(6, 3))), requires_grad=True)
+    xs = np.where(mask[..., None], sign * (1 + abs(normal(6, 6, 3))), np.nan)
+    xs, ids = ts.tensor(xs, requires_grad=True), np.where(mask, offset + np.arange(6) % 4, -99)
+
+    def step(inputs, h, sign=sign, offset=offset):
+        x, ids = inputs
+        h = h.reshape(-1).reshape(-1, 3) if merged else h
+        h = ts.sqrt(sign * x * w**2) + ts.sqrt(sign * h * w**2) + table[ids - offset] ** 2
+        return sign * h, sign * h
+
+    def all_in_the_input(x, h):
+        return step((x[:, :3], x[:, 3].astype(int)), h, x[:, 4:5], x[:, 5].astype(int))
+
+    columns = np.stack(np.broadcast_arrays(ids, sign[:, 0], offset), -1)
+    options = {"mask": mask, "reverse": reverse, "resets": resets}
+    runs = (
+        lambda: ts.scan(step, (xs, ids), state, compile=compile, **options),
+        lambda: row_by_row(
+            all_in_the_input, ts.concatenate([xs, columns], -1), state, fresh=state, **options
+        ),
+    )
+    assert_close(*[with_gradients(run, [w, table, state, xs]) for run in runs])
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_padded_row_does_not_step_from_its_final_state(reverse, compile):
+    """Each row ends with its pointer just past its memory."""
+    memory, lengths = leaf(2, 3), np.array([3, 1])
+
+    def step(_, at):
+        return ts.take_along_axis(memory, (at + 3 - lengths)[:, None], 1)[:, 0], at + 1
+
+    ys, at = ts.scan(step, None, np.zeros(2, int), 3, lengths, reverse=reverse, compile=compile)
+    assert at.tolist() == [3, 1]
+    assert ts.grad(ys.sum(), memory).tolist() == [[1, 1, 1], [0, 0, 1]]
+
+
+def test_a_step_that_mixes_rows_sees_a_padded_rows_nearest_earlier_step(compile):
+    def step(x, h):
+        return ts.broadcast_to(ts.stack([x, h]), (3, 2, 3)), h + x
+
+    xs = np.array([[1, -1, -1], [2, 20, -1], [3, 30, -1], [4, -1, -1]])
+    ys, _ = ts.scan(step, xs, np.array([100, 200, 300]), mask=xs > 0, compile=compile)
+    assert ys[:, 0, 0].T.tolist() == [[1, 2, 3, 4], [20, 20, 30, 30], [1] * 4]
+    assert ys[:, 0, 1].T.tolist() == [[100, 101, 103, 106], [200, 200, 220, 220], [100] * 4]
+
+
+def test_second_derivatives_do_not_read_what_an_empty_row_closes_over():
+    w, table, ids = leaf(3), ts.ones((4, 3)), np.array([1, 99])
+    memory = ts.tensor([[1.0, np.nan], [2, np.nan], [3, np.nan]], np.float64, requires_grad=True)
+
+    def step(x, h):
+        return h + ((w * table[x + ids]).T ** 2 * memory).T, h
+
+    ys, _ = ts.scan(step, np.zeros((1, 2), int), np.zeros((2, 3)), lengths=[1, 0], compile=True)
+    first = ts.grad(ys.sum(), w, create_graph=True)
+    of_w, of_memory = ts.grad(first.sum(), [w, memory])
+    assert of_w.tolist() == [2, 4, 6]
+    np.testing.assert_allclose(of_memory.numpy().T, [2 * w.numpy(), np.zeros(3)])

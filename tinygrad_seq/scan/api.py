@@ -20,7 +20,7 @@ from tinygrad_seq.ops.random import private_stream
 from tinygrad_seq.scan.arguments import Scan, Step, checked
 from tinygrad_seq.scan.compiled import prepare, run_compiled
 from tinygrad_seq.scan.loop import run_loop, running_order
-from tinygrad_seq.scan.padding import Pair, padding_inputs, require_batch_axis, with_padding
+from tinygrad_seq.scan.padding import Pair, first_state, repeated_inputs, require_batch_axis
 from tinygrad_seq.scan.purity import Snapshot
 from tinygrad_seq.scan.tracing import Spoiled, StepFailed
 
@@ -87,7 +87,10 @@ def attempt(compiling: Callable[[], T], call: Scan, compile: bool | None) -> T |
         if not isinstance(error, StepFailed):
             raise
         failure = error
-    _trial_step(call, [each[running_order(call.loop)[0]] for each in call.xs])
+    xs, state, mask = call.xs, call.state, call.loop.mask
+    if mask is not None:
+        xs, state = repeated_inputs(xs, mask, call.loop.reverse), first_state(state, mask)
+    _trial_step(call, [each[running_order(call.loop)[0]] for each in xs], state)
     raise failure
 
 
@@ -107,18 +110,14 @@ def _with_warning(step: Step, reason: str) -> Step:
     return warning
 
 
-def _trial_step(call: Scan, x: list[Tensor]) -> list[Tensor]:
+def _trial_step(call: Scan, x: list[Tensor], state: list[Tensor]) -> list[Tensor]:
     """Run the step once on values and leave no mark, to see its outputs or its error."""
     snapshot = Snapshot(call.flat.step, tensors=True)
     draws = thread.mode.trace.keys if thread.mode.trace else []  # of a traced step around this one
     before = len(draws)
     try:
         with override(observers=()), private_stream(0), np.errstate(all="ignore"):
-            if call.loop.mask is None or not call.loop.mask.any():
-                return call.step(x, call.state)[0]
-            time = running_order(call.loop)[0]
-            padding = [each[time] for each in padding_inputs(call.loop.mask)]
-            return with_padding(call.step)(x + padding, call.state)[0]
+            return call.step(x, state)[0]
     finally:
         snapshot.restore()
         del draws[before:]
@@ -136,8 +135,8 @@ class _Unaffected(Function):
 
 def _without_steps(call: Scan) -> Pair:
     """Zero outputs and the initial state."""
-    ys = []
-    for y in _trial_step(call, [ops.zeros(each.shape[1:], each.dtype) for each in call.xs]):
+    x, ys = [ops.zeros(each.shape[1:], each.dtype) for each in call.xs], []
+    for y in _trial_step(call, x, call.state):
         if call.loop.mask is not None:
             require_batch_axis([y], call.loop.mask.shape[1])
         zeros = ops.zeros((call.loop.length, *y.shape), y.dtype)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -22,7 +23,14 @@ from tinygrad_seq.native.threads import get_num_threads
 from tinygrad_seq.ops.random import current_stream
 from tinygrad_seq.scan.arguments import Scan, Step
 from tinygrad_seq.scan.loop import run_loop, running_order
-from tinygrad_seq.scan.padding import Pair, padding_inputs, require_batch_axis, with_padding
+from tinygrad_seq.scan.padding import (
+    Pair,
+    first_state,
+    repeated_inputs,
+    require_batch_axis,
+    with_padding,
+    without_empty_rows,
+)
 from tinygrad_seq.scan.tracing import compiled_step
 
 
@@ -35,6 +43,7 @@ class CompiledScan(Compound):
         # Without its const tensors: they are this operation's inputs.
         self.traced = Traced(traced.step, traced.draws, [], None, traced.scope)
         self.compiled, self.loop, self.pads_itself = compiled, call.loop, pads_itself
+        self.parts = len(call.state)  # a step that pads itself carries more than these
         self.checkpoint = bool(call.checkpoint)
         self.keys: list[np.ndarray] = []  # for each random draw, its key at each time
         self.run: Run | None = None
@@ -95,9 +104,20 @@ class CompiledScan(Compound):
 
         xs, state, consts = self.split(inputs)
         with override(scope=self.traced.scope):
-            step = replayed(self.traced, consts, keys)
+            step = replayed(self.traced, self._for_every_row(consts), keys)
             ys, state = run_loop(step, xs, state, self.loop, pad=not self.pads_itself)
         return ys + state
+
+    def _for_every_row(self, consts: list[Tensor]) -> list[Tensor]:
+        """The plain loop runs the empty rows, whose own share of the consts may be anything."""
+        mask, uses = self.loop.mask, self.compiled.rows.consts
+        if mask is None or mask.any(axis=0).all():
+            return consts
+        roles, consts = Counter(n for n, _ in uses), consts.copy()
+        for n, axis in uses:
+            if axis is not None and roles[n] == 1:  # in another role, real rows read all of it
+                consts[n] = without_empty_rows(consts[n], axis, mask)
+        return consts
 
 
 def replayed(traced: Traced, consts: list[Tensor], keys: Callable[[], list[Tensor]]) -> Step:
@@ -139,7 +159,8 @@ def prepare(call: Scan) -> tuple[CompiledScan, list[Tensor]]:
         step = replayed(
             traced, traced.consts, lambda: [thread.mode.trace.random_key() for _ in draws]
         )
-        xs = xs + padding_inputs(mask)
+        xs = [*xs, *repeated_inputs(xs, mask, call.loop.reverse), wrap(mask)]
+        state = state + first_state(state, mask)
         traced, compiled, state = compiled_step(with_padding(step), None, xs, state, whole=True)
     prepared = CompiledScan(traced, compiled, call, pads_itself), [*xs, *state, *traced.consts]
     if (collected := _collected.get()) is not None:
@@ -164,4 +185,4 @@ def collecting() -> Iterator[list[tuple[CompiledScan, list[Tensor]]]]:
 def run_compiled(operation: CompiledScan, inputs: list[Tensor]) -> Pair:
     results = apply_compound(operation, inputs)
     count = len(operation.traced.step.ys)
-    return results[:count], results[count:]
+    return results[:count], results[count : count + operation.parts]

@@ -10,10 +10,17 @@ from tinygrad_seq import ops
 from tinygrad_seq.autograd.mode import override, thread
 from tinygrad_seq.autograd.operation import apply
 from tinygrad_seq.autograd.place import Loop, Scope
-from tinygrad_seq.autograd.tensor import Tensor
+from tinygrad_seq.autograd.tensor import Tensor, wrap
 from tinygrad_seq.ops.slicing import Assemble, Slice, window_along
 from tinygrad_seq.scan.arguments import Step
-from tinygrad_seq.scan.padding import Pair, padding_inputs, require_batch_axis, with_padding
+from tinygrad_seq.scan.padding import (
+    Pair,
+    first_state,
+    halves,
+    repeated_inputs,
+    require_batch_axis,
+    with_padding,
+)
 
 
 def running_order(loop: Loop) -> Sequence[int]:
@@ -29,18 +36,22 @@ def run_loop(
 
     `pad=False` is for a step that is already wrapped by `with_padding`.
     """
-    if loop.mask is not None:
-        padded, padding = with_padding(step), padding_inputs(loop.mask)
+    mask = loop.mask if pad else None
+    if mask is not None:
+        padded, last = with_padding(step), first_state(state, mask)
+        padding = [*repeated_inputs(xs, mask, loop.reverse), wrap(mask)]
     times = running_order(loop)
     outputs = []
     around = thread.mode.scope
     for time in times:
         with override(scope=Scope(around, loop=loop, step=time)):
             x = [_at(each, time) for each in xs]
-            if loop.mask is None or not pad or loop.mask[time].all():
+            if mask is None or mask[time].all():
+                last = state
                 y, state = step(x, state)
             else:
-                y, state = padded(x + [each[time] for each in padding], state)
+                y, carried = padded(x + [each[time] for each in padding], state + last)
+                state, last = halves(carried)
         outputs.append(y)
     if loop.mask is not None:
         require_batch_axis(outputs[0], loop.mask.shape[1])

@@ -34,34 +34,69 @@ def with_resets(step: Step, fresh: list[Tensor]) -> Step:
     return resetting
 
 
-def padding_inputs(mask: np.ndarray) -> list[Tensor]:
-    """The inputs that `with_padding` adds: the mask, and at each step a row that is not padding."""
-    return [wrap(mask), wrap(mask.argmax(axis=1) if mask.size else np.zeros(len(mask), np.int64))]
-
-
 def with_padding(step: Step) -> Step:
     """`step`, such that a padded row outputs zero and keeps its state.
 
     Discarding the padded rows' results is not enough. Their gradient is zero, but zero times NaN
-    is NaN, and that would reach the weights. Zeroed padding still makes NaN of `x / norm(x)`. So
-    padded rows compute on a detached copy of a real row.
+    is NaN, and that would reach the weights. Zeroed padding still makes NaN of `x / norm(x)`, and
+    another row's values may not suit what the step closes over for this one. So a padded row
+    repeats a real step of its own, detached. Only a row that has none borrows a donor's.
+
+    It takes `xs + repeated_inputs + [mask]`. After the state, it carries the one that `step` was
+    last given, which starts as `first_state`.
     """
 
-    def padded(x: list[Tensor], state: list[Tensor]) -> Pair:
-        *x, real, donor = x
-
-        def safe(value: Tensor) -> Tensor:
-            stand_in = ops.hold(value)[donor]
-            if type(value) is WeakTensor:
-                stand_in.__class__ = WeakTensor
-            return _by_row(real, value, stand_in)
-
-        y, new = step([safe(each) for each in x], [safe(each) for each in state])
+    def padded(inputs: list[Tensor], carried: list[Tensor]) -> Pair:
+        real = inputs[-1]
+        (x, repeated), (state, last) = halves(inputs[:-1]), halves(carried)
+        x = [_by_row(real, own, _stand_in(other, own)) for own, other in zip(x, repeated)]
+        given = [_by_row(real, own, _stand_in(other, own)) for own, other in zip(state, last)]
+        y, new = step(x, given)
         require_batch_axis(y, len(real))
         y = [_by_row(real, each, ops.as_tensor(0, each.dtype)) for each in y]
-        return y, [_by_row(real, after, before) for after, before in zip(new, state)]
+        state = [_by_row(real, after, before) for after, before in zip(new, state)]
+        return y, state + [ops.hold(each) for each in given]
 
     return padded
+
+
+def halves(parts: list[Tensor]) -> Pair:
+    return parts[: len(parts) // 2], parts[len(parts) // 2 :]
+
+
+def repeated_inputs(xs: list[Tensor], mask: np.ndarray, reverse: bool) -> list[Tensor]:
+    """At each time, the input of each row's latest real step, or before any, of its first."""
+    rows, order = _donors(mask), slice(None, None, -1 if reverse else 1)
+    real, counts = mask[order], np.arange(len(mask))
+    latest = np.maximum.accumulate(np.where(real, counts[:, None], real.argmax(axis=0)[rows]))
+    times = counts[order][latest][order]
+    return [_stand_in(ops.hold(x)[times, rows], x) for x in xs]
+
+
+def first_state(state: list[Tensor], mask: np.ndarray) -> list[Tensor]:
+    """The state that goes with the first of `repeated_inputs`."""
+    return [_stand_in(ops.hold(part)[_donors(mask)], part) for part in state]
+
+
+def without_empty_rows(value: Tensor, axis: int, mask: np.ndarray) -> Tensor:
+    """`value`, in which a row along `axis` that has no real step holds its donor's share."""
+    rows = ops.swapaxes(value, 0, axis)
+    filled = _by_row(wrap(mask.any(axis=0)), rows, _stand_in(rows[_donors(mask)], rows))
+    return ops.swapaxes(filled, 0, axis)
+
+
+def _donors(mask: np.ndarray) -> np.ndarray:
+    """For each row, itself if it has a real step, and otherwise the first row that has."""
+    has_steps = mask.any(axis=0)
+    return np.where(has_steps, np.arange(mask.shape[1]), has_steps.argmax())
+
+
+def _stand_in(value: Tensor, original: Tensor) -> Tensor:
+    """`value` detached, and such that it promotes as `original` does."""
+    result = ops.hold(value.astype(original.dtype))
+    if type(original) is WeakTensor:
+        result.__class__ = WeakTensor
+    return result
 
 
 def require_batch_axis(y: list[Tensor], batch: int) -> None:
