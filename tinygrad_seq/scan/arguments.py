@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -85,6 +85,7 @@ class Scan:
     state: list[Tensor]
     loop: Loop
     checkpoint: bool
+    fresh: Sequence[Tensor] = ()  # the state that `step` resets to
 
     def results(self, ys: list[Tensor], state: list[Tensor]) -> tuple[Any, Any]:
         """Nest the outputs and the final state as the step does."""
@@ -125,9 +126,9 @@ def checked(
     elif mask is not None:
         scan.loop.mask = _flags("mask", mask, scan)
     if resets is not None:
-        fresh = state_leaves if reset_state is None else _reset_leaves(reset_state, scan)
+        scan.fresh = state_leaves if reset_state is None else _reset_leaves(reset_state, scan)
         scan.xs = [*x_leaves, wrap(_flags("resets", resets, scan))]
-        scan.step = with_resets(flat, fresh)
+        scan.step = with_resets(flat, list(scan.fresh))
     return scan
 
 

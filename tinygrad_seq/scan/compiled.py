@@ -12,7 +12,7 @@ import numpy as np
 
 from tinygrad_seq.autograd.mode import override, thread
 from tinygrad_seq.autograd.operation import Compound, apply, apply_compound
-from tinygrad_seq.autograd.place import Scope
+from tinygrad_seq.autograd.place import MovedScopes
 from tinygrad_seq.autograd.tensor import Tensor, wrap
 from tinygrad_seq.compiler.half import widened
 from tinygrad_seq.compiler.plan import Compiled
@@ -31,6 +31,7 @@ from tinygrad_seq.scan.padding import (
     with_padding,
     without_empty_rows,
 )
+from tinygrad_seq.scan.reuse import reused_or_traced
 from tinygrad_seq.scan.tracing import compiled_step
 
 
@@ -44,6 +45,7 @@ class CompiledScan(Compound):
         self.traced = Traced(traced.step, traced.draws, [], None, traced.scope)
         self.compiled, self.loop, self.pads_itself = compiled, call.loop, pads_itself
         self.parts = len(call.state)  # a step that pads itself carries more than these
+        self.scope = thread.mode.scope
         self.checkpoint = bool(call.checkpoint)
         self.keys: list[np.ndarray] = []  # for each random draw, its key at each time
         self.run: Run | None = None
@@ -103,7 +105,7 @@ class CompiledScan(Compound):
             return [wrap(each[scope.step]) for each in self.keys]
 
         xs, state, consts = self.split(inputs)
-        with override(scope=self.traced.scope):
+        with override(scope=self.scope):
             step = replayed(self.traced, self._for_every_row(consts), keys)
             ys, state = run_loop(step, xs, state, self.loop, pad=not self.pads_itself)
         return ys + state
@@ -126,17 +128,11 @@ def replayed(traced: Traced, consts: list[Tensor], keys: Callable[[], list[Tenso
 
     def step(x: list[Tensor], state: list[Tensor]) -> Pair:
         mode = thread.mode
-        scopes = {traced.scope: mode.scope}
-
-        def moved(scope: Any) -> Scope | None:
-            if scope not in scopes:
-                scopes[scope] = scope.inside(moved(scope.parent))
-            return scopes[scope]
-
+        scopes = MovedScopes(traced.scope, mode.scope)
         known = dict(zip(graph.inputs, [*x, *keys(), *state, *consts], strict=True))
         with override(source=None, scope=mode.scope):
             for node in graph.nodes:
-                mode.source, mode.scope = node.source, moved(node.scope)
+                mode.source, mode.scope = node.source, scopes[node.scope]
                 known[node] = apply(node.operation, [known[value] for value in node.inputs])
                 if node.name is not None:
                     known[node].named(node.name)
@@ -148,7 +144,7 @@ def replayed(traced: Traced, consts: list[Tensor], keys: Callable[[], list[Tenso
 def prepare(call: Scan) -> tuple[CompiledScan, list[Tensor]]:
     """The operation for a call of scan, and its inputs. Raises CompileError if there is none."""
     xs, mask = call.xs, call.loop.mask
-    traced, compiled, state = compiled_step(call.step, call.flat.step, xs, call.state)
+    traced, compiled, state = reused_or_traced(call)
     pads_itself = False
     if mask is not None:
         require_batch_axis([wrap(y) for y in traced.step.ys], mask.shape[1])
