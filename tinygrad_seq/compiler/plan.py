@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
+from tinygrad_seq.compiler.absence import FLAG, with_flags
 from tinygrad_seq.compiler.arrangement import Arrangement
 from tinygrad_seq.compiler.differentiate import BackwardStep, Tape, differentiate, needing_gradients
 from tinygrad_seq.compiler.graph import Step, Value
@@ -74,7 +75,8 @@ class Plan:
         """The backward loop for a loss that reads these of the ys and the final state."""
         if outputs not in self._backwards:
             with compiling:
-                gradients = self._differentiate(outputs)
+                final = [n - len(self.step.ys) for n in outputs if n >= len(self.step.ys)]
+                gradients = with_flags(self.step, self._differentiate(outputs), final, self.tape)
                 ports = self._ports(Ports.read)
                 for arriving in gradients.ys.values():
                     ports.read(Space.STEP, arriving)
@@ -97,7 +99,7 @@ class Compiled(NamedTuple):
     plan: Plan
     rows: Rows
     xs: list[Arrangement]
-    state: list[Arrangement]
+    state: list[Arrangement]  # the parts, then a flag for each, which only backward may carry
     ys: list[Arrangement]
     consts: list[Arrangement]
     has_halves: bool  # if so, the loops take and give float32 in place of float16
@@ -152,6 +154,7 @@ def compile_step(traced: Traced, wanted: list[bool], whole: bool = False) -> Com
             plan = _plans.put(key, Plan(step, per_row, inputs, tape))
     parts = (step.xs, rows.xs), (step.state, rows.state), (step.ys, rows.ys)
     xs, state, ys = ([Arrangement(v, axis, rows.size) for v, axis in zip(*part)] for part in parts)
+    state += [Arrangement(tape.input(FLAG), None, rows.size)] * len(state)
     consts = [
         Arrangement(v, axis, 1 if axis is None else rows.size)
         for v, (_, axis) in zip(step.consts, rows.consts)
