@@ -305,3 +305,13 @@ def test_exporting_changes_nothing(tmp_path):
 def test_bad_arguments(module, example, axes, error, message, tmp_path):
     with pytest.raises(error, match=message):
         interop.to_onnx(module, example, tmp_path / "model.onnx", axes)
+
+
+@pytest.mark.parametrize("takes_ids", [False, True])
+def test_an_example_of_zeros_hides_no_difference(takes_ids, tmp_path):
+    # Under five steps, the mean divides by less than the traces saw. Zeros give zeros either way.
+    first = nn.Embedding(9, 3, padding_idx=0) if takes_ids else nn.Linear(3, 3, bias=False)
+    model = Model(lambda m, x: m.lstm(m.first(x))[0][-5:].mean(0), first=first, lstm=nn.LSTM(3, 4))
+    example = np.zeros((8, 2), np.int64) if takes_ids else np.zeros((8, 2, 3), np.float32)
+    with pytest.raises(interop.ExportError, match="differs at time"):
+        interop.to_onnx(model, example, tmp_path / "model.onnx")

@@ -41,7 +41,7 @@ def test_each_operation(row, data, tmp_path_factory):
 
 
 @pytest.mark.peer
-@pytest.mark.parametrize("name", ["expm1", "log1p", "softplus", "logsigmoid"])
+@pytest.mark.parametrize("name", ["expm1", "log1p", "sigmoid", "softplus", "logsigmoid"])
 def test_composed_functions_keep_their_accuracy(name, tmp_path):
     x = np.array([-np.inf, -60, -0.9, -1e-4, -1e-12, 0, 1e-12, 1e-4, 0.4, 60, np.inf], np.float32)
     model = Model(lambda _, x: getattr(ts, name)(x))
@@ -55,3 +55,26 @@ def test_another_primitive_is_named(tmp_path):
     model = Model(lambda _, x: ScatterAdd(0, 3)(x, ts.tensor([0, 0])))
     with pytest.raises(interop.ExportError, match=r"primitive scatter_add, at .*ScatterAdd"):
         interop.to_onnx(model, np.ones(2, np.float32), tmp_path / "model.onnx")
+
+
+@pytest.mark.peer
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int64, np.int8])
+@pytest.mark.parametrize(
+    "expression",
+    [
+        *["x[0] % x[1]", "x[0] // x[1]", "x**0.5", "ts.maximum(*x)", "ts.minimum(*x)", "x >= x[0]"],
+        *[f"x.{name}(0)" for name in ("max", "min", "argmax", "argmin")],
+        *[f"x.T.{name}(1, keepdims=True)" for name in ("max", "min", "argmax", "argmin")],
+        "x.max()",
+        "ts.take_along_axis(x, -1 - x.argmax(0, keepdims=True), 0)",
+    ],
+)
+def test_every_pair_of_special_values(expression, dtype, tmp_path):
+    values = [-7, -2, -1, 0, 1, 2, 7]
+    if np.dtype(dtype).kind == "f":
+        values += [-np.inf, -0.0, 0.1, np.inf, np.nan]
+    pairs = np.array(np.meshgrid(values, values), dtype).reshape(2, -1)
+    model = Model(lambda _, x: eval(expression, {"ts": ts, "x": x}))
+    session = exported(model, np.ones_like(pairs), tmp_path, axes=())
+    with np.errstate(all="ignore"):
+        assert_same(run(session, pairs), model(ts.tensor(pairs)))

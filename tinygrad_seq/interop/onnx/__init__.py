@@ -9,5 +9,6 @@ therefore traced at several sizes, and the traces are merged:
     primitives  the ONNX operators for each of our primitives
     draft       the ONNX nodes of one trace, with its constants kept apart
     sizes       the constants that differ between drafts, as formulas of the sizes
-    export      all of these in turn, and a last check on numbers
+    comparison  the finished graph, run beside the module
+    export      all of these in turn
 """

@@ -1,20 +1,18 @@
-"""Tracing at several sizes, merging the traces into one ONNX model, and checking it."""
+"""Tracing at several sizes, and merging the traces into one ONNX model."""
 
 from __future__ import annotations
 
 import copy
 from typing import Any
 
-import numpy as np
 import onnx
 from onnx import helper, numpy_helper
-from onnx.reference import ReferenceEvaluator
 
 from tinygrad_seq import nn
-from tinygrad_seq.autograd.mode import Observer, override
-from tinygrad_seq.autograd.tensor import WeakTensor, wrap
+from tinygrad_seq.autograd.mode import override
 from tinygrad_seq.compiler.graph import ValueType
 from tinygrad_seq.interop.errors import ExportError
+from tinygrad_seq.interop.onnx.comparison import require_same_numbers, run_module
 from tinygrad_seq.interop.onnx.draft import Draft, declaration
 from tinygrad_seq.interop.onnx.loops import roll_up
 from tinygrad_seq.interop.onnx.recording import Recording
@@ -30,10 +28,11 @@ def export(module: nn.Module, example: Any, axes: Any) -> onnx.ModelProto:
     """The checked ONNX model of `module`, as it is after `eval()`."""
     with override(recording=False, observers=()), private_stream(0):
         signature = Signature(copy.deepcopy(module).eval(), example, axes)
-        _run(signature, _tiled(signature, signature.sizes), signature.sizes)  # its own errors first
+        # The module's own errors come first, in its own words.
+        run_module(signature, [each.example for each in signature.inputs], signature.sizes)
         model = _merged(signature, *_traces(signature))
         onnx.checker.check_model(model, full_check=True)
-        _require_same_numbers(model, signature)
+        require_same_numbers(model, signature)
     return model
 
 
@@ -73,7 +72,7 @@ def _trace(signature: Signature, sizes: Sizes) -> Trace:
     state = [recording.new((each.example.shape, each.example.dtype)) for each in signature.state]
     try:
         with override(trace=recording):
-            results = signature.call(list(map(_argument, inputs)), list(map(wrap, state)), sizes)
+            results = signature.call(inputs, state, sizes)
         if recording.refusal is not None:
             raise recording.refusal
     finally:
@@ -84,14 +83,6 @@ def _trace(signature: Signature, sizes: Sizes) -> Trace:
     for name, result in zip(results, made):
         draft.add("Identity", result, output=name)
     return draft, {name: (each.shape, each.dtype) for name, each in results.items()}
-
-
-def _argument(array: Any) -> Any:
-    """An input, which like a NumPy array takes on the precision of the weights."""
-    tensor = wrap(array)
-    if array.dtype == np.float64:
-        tensor.__class__ = WeakTensor
-    return tensor
 
 
 def _merged(signature: Signature, probes: list[Sizes], traces: list[Trace]) -> onnx.ModelProto:
@@ -127,51 +118,3 @@ def _used(nodes: Any) -> set[str]:
     names = {name for node in nodes for name in node.input}
     bodies = [helper.get_node_attr_value(node, "body") for node in nodes if node.op_type == "Scan"]
     return names.union(*[_used(body.node) for body in bodies])
-
-
-def _tiled(signature: Signature, sizes: Sizes) -> list[np.ndarray]:
-    """The example, cut or repeated to other sizes."""
-    return [
-        each.example[
-            np.ix_(*[np.arange(n) % m for n, m in zip(each.shape(sizes), each.example.shape)])
-        ]
-        for each in signature.inputs
-    ]
-
-
-def _run(signature: Signature, arrays: list[np.ndarray], sizes: Sizes) -> dict[str, np.ndarray]:
-    state = [wrap(each.example) for each in signature.state]
-    with override(observers=(Observer(),)), np.errstate(all="ignore"):  # so nothing is compiled
-        results = signature.call([_argument(np.asarray(each)) for each in arrays], state, sizes)
-    return {name: each.numpy() for name, each in results.items()}
-
-
-def _require_same_numbers(model: onnx.ModelProto, signature: Signature) -> None:
-    """Run both at small sizes, where traces change for harmless reasons and cannot be compared."""
-    evaluator = ReferenceEvaluator(model)
-    # Short, because rounding errors grow along a sequence.
-    short = {axis: min(size, 16) for axis, size in signature.sizes.items()}
-    for sizes in (short, dict.fromkeys(short, 1), {a: 2 + n for n, a in enumerate(short)}):
-        arrays = _tiled(signature, sizes)
-        feeds = {each.name: np.asarray(array) for each, array in zip(signature.inputs, arrays)}
-        try:
-            expected = _run(signature, arrays, sizes)
-            with np.errstate(all="ignore"):
-                found: Any = evaluator.run(None, feeds)
-        except (ValueError, IndexError, AssertionError):
-            if sizes == signature.sizes:
-                raise
-            continue  # too short for the module, or for the graph, which then raises too
-        for (name, ours), theirs in zip(expected.items(), found):
-            if not _close(ours, np.asarray(theirs)):
-                raise ExportError(
-                    f"to_onnx expected the graph to give the module's {name} at every size, but it "
-                    f"differs at {describe_sizes(sizes)}. Do not branch on a size, or squeeze "
-                    "without axis=. To fix an axis at the example's size, give it as None in axes=."
-                )
-
-
-def _close(ours: np.ndarray, theirs: np.ndarray) -> bool:
-    ours, theirs = ours.astype(float), theirs.astype(float)
-    scale = np.abs(ours[np.isfinite(ours)]).max(initial=1e-2)
-    return ours.shape == theirs.shape and np.allclose(ours, theirs, 0, 1e-2 * scale, equal_nan=True)

@@ -7,6 +7,7 @@ It writes sizes as the plain numbers that they were in this trace: `sizes` frees
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -38,21 +39,45 @@ def _power(draft: Draft, node: Value, x: str) -> str:
     exponent = node.operation.exponent
     if exponent == 2:
         return draft.add("Mul", x, x)
+    if exponent == 0.5:  # as in NumPy. Pow differs at −∞.
+        return draft.add("Sqrt", x)
     return draft.add("Pow", x, draft.number(exponent, node))
 
 
 def _remainder(draft: Draft, node: Value, a: str, b: str) -> str:
     if node.dtype.kind != "f":
-        return draft.add("Mod", a, b)
-    # For floats, ONNX has only C's remainder, which takes the sign of `a`.
-    rest, zero = draft.add("Mod", a, b, fmod=1), draft.number(0, node)
-    opposed = draft.add("Less", draft.add("Mul", rest, draft.add("Sign", b)), zero)
+        return draft.add("Mod", a, _nonzero(draft, node, b))
+    rest, opposed = _truncated_remainder(draft, node, a, b)
     return draft.add("Where", opposed, draft.add("Add", rest, b), rest)
 
 
 def _floor_divide(draft: Draft, node: Value, a: str, b: str) -> str:
-    whole = draft.add("Div", draft.add("Sub", a, _remainder(draft, node, a, b)), b)
-    return draft.add("Round", whole) if node.dtype.kind == "f" else whole
+    by_zero = draft.add("Equal", b, draft.number(0, node))
+    if node.dtype.kind != "f":  # Div rounds toward 0, so it gets an exact multiple
+        multiple = draft.add("Sub", a, _remainder(draft, node, a, b))
+        return draft.add("Where", by_zero, b, draft.add("Div", multiple, _nonzero(draft, node, b)))
+    rest, opposed = _truncated_remainder(draft, node, a, b)
+    truncated = draft.add("Round", draft.add("Div", draft.add("Sub", a, rest), b))
+    floored = draft.add("Sub", truncated, draft.cast(opposed, node.dtype))
+    return draft.add("Where", by_zero, draft.add("Div", a, b), floored)
+
+
+def _truncated_remainder(draft: Draft, node: Value, a: str, b: str) -> tuple[str, str]:
+    """C's remainder, the only one that ONNX has for floats, and where its sign is not `b`'s."""
+    rest, zero = draft.add("Mod", a, b, fmod=1), draft.number(0, node)
+    return rest, draft.add("Less", draft.add("Mul", rest, draft.add("Sign", b)), zero)
+
+
+def _nonzero(draft: Draft, node: Value, divisor: str) -> str:
+    """1 in place of 0. NumPy divides an integer by 0 and gives 0, where runtimes raise."""
+    is_zero = draft.add("Equal", divisor, draft.number(0, node))
+    return draft.add("Where", is_zero, draft.number(1, node), divisor)
+
+
+def _sigmoid(draft: Draft, node: Value, x: str) -> str:
+    # ONNX Runtime's Sigmoid loses small results: its logarithm at −20 would be −∞.
+    decay = draft.add("Exp", draft.add("Neg", x))
+    return draft.add("Reciprocal", draft.add("Add", draft.number(1, node), decay))
 
 
 # ONNX has neither expm1 nor log1p. Near 0, rounding u = exp(x) or u = 1 + x loses most of x. But
@@ -84,18 +109,31 @@ def _logaddexp(draft: Draft, node: Value, a: str, b: str) -> str:
     return draft.add("Add", draft.add("Max", a, b), _log1p(draft, node, draft.add("Exp", gap)))
 
 
-def _reduction(operator: str) -> Rule:
-    def rule(draft: Draft, node: Value, x: str) -> str:
-        axes, keepdims = node.operation.axes, node.operation.keepdims
-        return draft.add(operator, x, draft.integers(axes), keepdims=int(keepdims)) if axes else x
+def _reduced(operator: str, draft: Draft, node: Value, x: str) -> str:
+    axes, keepdims = node.operation.axes, node.operation.keepdims
+    return draft.add(operator, x, draft.integers(axes), keepdims=int(keepdims)) if axes else x
 
-    return rule
+
+# ONNX leaves open what ReduceMax, ReduceMin and ArgMax make of NaN, and ONNX Runtime passes over
+# it. A sum of magnitudes is NaN exactly where one of them is.
+
+
+def _extreme(operator: str, draft: Draft, node: Value, x: str) -> str:
+    extreme = _reduced(operator, draft, node, x)
+    if node.dtype.kind != "f":
+        return extreme
+    total = _reduced("ReduceL1", draft, node, x)
+    return draft.add("Where", draft.add("IsNaN", total), total, extreme)
 
 
 def _argmax(draft: Draft, node: Value, x: str) -> str:
-    return draft.add(
-        "ArgMax", x, axis=node.operation.axes[0], keepdims=int(node.operation.keepdims)
-    )
+    along = {"axis": node.operation.axes[0], "keepdims": int(node.operation.keepdims)}
+    largest = draft.add("ArgMax", x, **along)
+    if node.inputs[0].dtype.kind != "f":
+        return largest
+    has_nan = draft.add("IsNaN", _reduced("ReduceL1", draft, node, x))
+    flags = draft.cast(draft.add("IsNaN", x), np.dtype(np.float32))
+    return draft.add("Where", has_nan, draft.add("ArgMax", flags, **along), largest)
 
 
 def _slice(draft: Draft, node: Value, x: str) -> str:
@@ -147,7 +185,7 @@ def _gather(draft: Draft, node: Value, x: str, index: str) -> str:
 # These compute with numbers. Runtimes lack most of them for booleans and short integers.
 ARITHMETIC: dict[str, Rule] = {
     **{name: _plain(name.title()) for name in ("add", "abs", "sign", "floor", "sqrt", "exp")},
-    **{name: _plain(name.title()) for name in ("log", "sin", "cos", "tanh", "sigmoid", "relu")},
+    **{name: _plain(name.title()) for name in ("log", "sin", "cos", "tanh", "relu")},
     **{name: _plain(name.title()) for name in ("equal", "less", "greater", "where")},
     "subtract": _plain("Sub"),
     "multiply": _plain("Mul"),
@@ -157,6 +195,7 @@ ARITHMETIC: dict[str, Rule] = {
     "tensor_power": _plain("Pow"),
     "remainder": _remainder,
     "floor_divide": _floor_divide,
+    "sigmoid": _sigmoid,
     "expm1": _expm1,
     "log1p": _log1p,
     "erfc": lambda draft, node, x: draft.add("Sub", draft.number(1, node), draft.add("Erf", x)),
@@ -168,9 +207,9 @@ ARITHMETIC: dict[str, Rule] = {
     "less_equal": _plain("LessOrEqual"),
     "greater_equal": _plain("GreaterOrEqual"),
     "matmul": _plain("MatMul"),
-    "sum": _reduction("ReduceSum"),
-    "max": _reduction("ReduceMax"),
-    "min": _reduction("ReduceMin"),
+    "sum": partial(_reduced, "ReduceSum"),
+    "max": partial(_extreme, "ReduceMax"),
+    "min": partial(_extreme, "ReduceMin"),
     "argmax": _argmax,
     "cumsum": lambda draft, node, x: draft.add("CumSum", x, draft.integers(node.operation.axis)),
     "pad": _pad,

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tinygrad_seq import nn, ops
-from tinygrad_seq.autograd.tensor import Tensor
+from tinygrad_seq.autograd.tensor import Tensor, WeakTensor, wrap
 from tinygrad_seq.interop.errors import ExportError
 from tinygrad_seq.nn.arguments import cast
 from tinygrad_seq.nn.module import parameter_dtype
@@ -35,7 +35,7 @@ def numbered(stem: str, count: int) -> list[str]:
 
 
 class Signature:
-    """Calls a module with flat lists of tensors.
+    """Calls a module with flat lists of values.
 
     Attributes:
         sizes: the example's size along each free axis.
@@ -108,14 +108,22 @@ class Signature:
             self.state.append(part)
 
     def call(self, inputs: list[Any], state: list[Any], sizes: dict[str, int]) -> dict[str, Tensor]:
-        """The module's results, by their names in the graph."""
-        arguments = unflatten(self.structure, inputs)
+        """The module's results for arrays or placeholders, by their names in the graph."""
+        arguments = unflatten(self.structure, list(map(_argument, inputs)))
         if not self.state:
             return _named("output", self.module(*arguments))
         rows = {"batch": sizes[self.batch_axis] if self.batch_axis else self.fixed_batch}
-        state = [ops.broadcast_to(each, part.shape(rows)) for each, part in zip(state, self.state)]
+        state = [ops.broadcast_to(wrap(x), part.shape(rows)) for x, part in zip(state, self.state)]
         ys, final = self.module(*arguments, unflatten(self.state_structure, state))
         return _named("output", ys) | _named("final_state", final)
+
+
+def _argument(array: Any) -> Tensor:
+    """An input, which like a NumPy array takes on the precision of the weights."""
+    tensor = wrap(array)
+    if array.dtype == np.float64:
+        tensor.__class__ = WeakTensor
+    return tensor
 
 
 def _named(stem: str, result: Any) -> dict[str, Tensor]:
