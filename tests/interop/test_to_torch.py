@@ -256,3 +256,24 @@ def test_what_cannot_run_is_explained(torch, layer):
     outside = nn.Linear(3, 1)
     with pytest.raises(RuntimeError, match="only its own parameters"):
         interop.to_torch(nn.Sequential(nn.Linear(3, 3), lambda x: outside(x)))(xs).sum().backward()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_transforms_that_cannot_see_inside_are_refused(torch, layer):
+    xs, forward_mode = torch.randn(5, 2, 3), torch.autograd.forward_ad
+    with torch.no_grad(), pytest.raises(RuntimeError, match="cannot be traced"):
+        torch.jit.trace(layer, xs)
+    with torch.no_grad(), forward_mode.dual_level(), pytest.raises(RuntimeError, match="dual"):
+        layer(forward_mode.make_dual(xs, xs))
+    with pytest.raises(RuntimeError, match="stand-in"):
+        torch.func.grad(lambda xs: layer(xs)[0].sum())(xs)
+    with pytest.raises(RuntimeError, match="stand-in"):
+        torch.export.export(layer, (xs,))
+
+
+def test_names_that_pytorch_has_taken():
+    for part in (nn.Linear(2, 2), nn.Parameter(np.ones(2)), ts.ones(2)):
+        with pytest.raises(ValueError, match=r"'type', in 'inner\.type'.*Rename"):
+            interop.to_torch(Model(None, inner=Model(None, type=part)))
+    free = interop.to_torch(Model(None, inner=Model(None, label=nn.Linear(2, 2))))
+    assert list(free.state_dict()) == ["inner.label.W", "inner.label.b"]

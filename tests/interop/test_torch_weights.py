@@ -140,3 +140,37 @@ def test_a_mismatch_is_explained_and_changes_nothing(build, arrays, error, messa
     with pytest.raises(error, match=message):
         interop.load_torch_state(layer, arrays)
     np.testing.assert_equal(layer.state_dict(), before)
+
+
+@pytest.mark.peer
+@pytest.mark.filterwarnings("ignore:.*weight_norm.*deprecated")
+def test_hooks_are_refused_until_they_are_removed():
+    import torch
+
+    layer, x = torch.nn.utils.weight_norm(torch.nn.Linear(3, 2)), torch.ones(1, 3)
+    layer.weight_g.data *= 2  # like an optimiser's step, this leaves layer.weight as it was
+    with pytest.raises(ValueError, match="forward hooks"):
+        interop.from_torch(layer)
+    torch.nn.utils.remove_weight_norm(layer)
+    found = interop.from_torch(layer)(x.numpy()).numpy()
+    np.testing.assert_allclose(found, layer(x).detach().numpy(), atol=1e-6)
+    layer.register_forward_hook(lambda layer, inputs, output: 2 * output)
+    with pytest.raises(ValueError, match="forward hooks"):
+        interop.from_torch(layer)
+
+
+@pytest.mark.peer
+def test_tensors_that_numpy_cannot_read():
+    import torch
+
+    theirs, ours = torch.nn.Linear(3, 2).bfloat16(), nn.Linear(3, 2)
+    interop.load_torch_state(ours, dict(theirs.named_parameters()))
+    assert ours.W.T.tolist() == theirs.weight.tolist()
+    with pytest.raises(ValueError, match="complex64"):
+        interop.from_torch(torch.nn.Linear(3, 2, dtype=torch.complex64))
+
+
+@pytest.mark.parametrize("prefix", ["", "decoder"])
+def test_a_wrong_prefix_shows_the_keys(prefix):
+    with pytest.raises(ValueError, match=r"'head\.weight'.*prefix="):
+        interop.load_torch_state(nn.Linear(3, 2), {"head.weight": np.ones((2, 3))}, prefix)

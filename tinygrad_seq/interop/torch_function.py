@@ -33,7 +33,17 @@ def borrowed(tensor: torch.Tensor) -> np.ndarray:
             f"to_torch expected booleans, integers, float32 or float64, but got {tensor.dtype}; "
             "convert it with .float()"
         )
-    return tensor.numpy(force=True)
+    if torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None:
+        raise RuntimeError(
+            "to_torch has no forward-mode derivative, but got a dual tensor. Use backward()."
+        )
+    try:
+        return tensor.numpy(force=True)
+    except RuntimeError as error:
+        raise RuntimeError(
+            "to_torch expected a tensor with values, but got a stand-in, as torch.func and "
+            "torch.export pass. Use backward() for gradients, and interop.to_onnx to export."
+        ) from error
 
 
 def copied(array: Any) -> np.ndarray:

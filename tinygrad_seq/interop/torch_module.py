@@ -21,10 +21,10 @@ from tinygrad_seq.tree import flatten, unflatten
 class Part(torch.nn.Module):
     """Stands for an inner module or container, so that PyTorch's paths are the same as ours."""
 
-    label = "Container"
+    _label = "Container"
 
     def _get_name(self) -> str:
-        return self.label
+        return self._label
 
 
 class TorchModule(torch.nn.Module):
@@ -44,22 +44,32 @@ class TorchModule(torch.nn.Module):
         self._buffer_paths = [path for path, _ in module.named_buffers()]
         for path, inner in self._inner:
             part = self._part(path)
-            part.label, part.training = type(inner).__name__, inner.training
+            part._label, part.training = type(inner).__name__, inner.training
         for path, weight in self._weights:
-            owner, _, name = path.rpartition(".")
+            owner, name = self._vacancy(path)
             parameter = torch.nn.Parameter(torch.tensor(weight.array), weight.requires_grad)
-            self._part(owner).register_parameter(name, parameter)
+            owner.register_parameter(name, parameter)
         for path, buffer in module.named_buffers():
-            owner, _, name = path.rpartition(".")
-            self._part(owner).register_buffer(name, torch.tensor(buffer.array))
+            owner, name = self._vacancy(path)
+            owner.register_buffer(name, torch.tensor(buffer.array))
 
     def _part(self, path: str) -> Any:
-        part: Any = self
-        for name in path.split(".") if path else ():
-            if name not in dict(part.named_children()):
-                part.add_module(name, Part())
-            part = getattr(part, name)
-        return part
+        """The part at `path`, which is made if it is new."""
+        if path not in dict(self.named_modules()):
+            owner, name = self._vacancy(path)
+            owner.add_module(name, Part())
+        return self.get_submodule(path)
+
+    def _vacancy(self, path: str) -> tuple[Any, str]:
+        """The part that is to hold `path`, and the name there."""
+        above, _, name = path.rpartition(".")
+        owner = self._part(above)
+        if not name or hasattr(owner, name):
+            raise ValueError(
+                f"to_torch keeps the module's own names, but {name!r}, in {path!r}, is not free "
+                "in a torch.nn.Module. Rename that attribute or key."
+            )
+        return owner, name
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         """Call our module. Tensors may be nested, and come back nested as it returns them."""
@@ -78,6 +88,11 @@ class TorchModule(torch.nn.Module):
             raise TypeError(
                 "to_torch expected a padded tensor, but got a PackedSequence. Pass the padded "
                 "batch with lengths=, which skips the padding just the same."
+            )
+        if torch.jit.is_tracing():
+            raise RuntimeError(
+                "to_torch cannot be traced: torch.jit.trace would keep this call's results as "
+                "constants. To export the tinygrad_seq module, use interop.to_onnx."
             )
         recording = torch.is_grad_enabled()
         ours: list[Tensor] = []

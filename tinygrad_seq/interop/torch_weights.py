@@ -6,6 +6,7 @@ have their sum. Only a GRU's candidate keeps both, because its reset gate comes 
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -46,6 +47,13 @@ def from_torch(module: Any) -> Any:
             f"from_torch expected one of torch.nn's {', '.join(_ARGUMENTS)}, with PyTorch's own "
             f"forward, but got {type(module).__name__}. Convert a model one layer at a time."
         )
+    if module._forward_pre_hooks or module._forward_hooks:
+        # Pruning and the older weight_norm are hooks, whose weights are stale between calls.
+        raise ValueError(
+            f"from_torch expected a layer without forward hooks, which can change its result, but "
+            f"this {name} has some. Remove them first, as prune.remove, remove_weight_norm and "
+            "remove_spectral_norm in torch.nn.utils do. Call a lazy layer once."
+        )
     if name == "Embedding" and (module.max_norm is not None or module.scale_grad_by_freq):
         raise ValueError(
             "from_torch expected an Embedding without max_norm or scale_grad_by_freq, which ours "
@@ -57,11 +65,9 @@ def from_torch(module: Any) -> Any:
     slots = _slots(layer)
     with torch.enable_grad():
         theirs = {key: getattr(module, key) for key in slots}
-    dtype = torch.float32
     if any(each.dtype == torch.float64 for each in theirs.values()):
-        dtype = torch.float64
         layer.astype(np.float64)
-    load_torch_state(layer, {k: each.detach().to("cpu", dtype) for k, each in theirs.items()})
+    load_torch_state(layer, theirs)
     layer.requires_grad_(False)
     for key, parameters in slots.items():
         for parameter in parameters:
@@ -72,7 +78,7 @@ def from_torch(module: Any) -> Any:
 def _built_like(name: str, module: Any) -> nn.Module:
     arguments = {key: getattr(module, key) for key in _ARGUMENTS[name]}
     if "bias" in arguments:  # a flag in some layers, and the parameter or None in others
-        arguments["bias"] = module.bias is not None and module.bias is not False
+        arguments["bias"] = hasattr(module.bias, "shape") or bool(module.bias)
     if name == "RNNCell":
         arguments["activation"] = {"tanh": ops.tanh, "relu": ops.relu}[module.nonlinearity]
     if name == "GRUCell":
@@ -104,8 +110,14 @@ def load_torch_state(layer: nn.Module, arrays: Mapping[str, Any], prefix: str = 
         prefix + key: first.array.T if transposed else first.array
         for key, (first, *_) in slots.items()
     }
-    given = {key: arrays[key] for key in arrays if key.startswith(prefix)}
-    checked = checked_arrays(f"load_torch_state: {type(layer).__name__}", expected, given)
+    given = {key: _as_array(arrays[key]) for key in arrays if key.startswith(prefix)}
+    owner = f"load_torch_state: {type(layer).__name__}"
+    if expected and given.keys().isdisjoint(expected):
+        raise ValueError(
+            f"{owner} expected keys such as {min(expected)!r}, but the first ones are "
+            f"{list(arrays)[:8]}. Give what comes before the layer's own keys as prefix=."
+        )
+    checked = checked_arrays(owner, expected, given)
 
     values: dict[int, Any] = {}
     for key, (parameter, *candidate_bias) in slots.items():
@@ -124,6 +136,14 @@ def load_torch_state(layer: nn.Module, arrays: Mapping[str, Any], prefix: str = 
     for parameter in layer.parameters():
         if id(parameter) in values:  # a subclass may have more
             parameter.assign(values[id(parameter)])
+
+
+def _as_array(value: Any) -> Any:
+    """NumPy cannot read a PyTorch tensor that needs a gradient, is on a GPU, or is bfloat16."""
+    torch = sys.modules.get("torch")  # without it, there are no such tensors
+    if torch is None or not isinstance(value, torch.Tensor):
+        return value
+    return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
 
 
 def _slots(layer: Any) -> dict[str, list[Tensor]]:
