@@ -179,3 +179,31 @@ def test_a_changed_bit_is_noticed(path, where):
     path.write_bytes(data)
     with pytest.raises(ValueError, match="checksum"):
         ts.load(path)
+
+
+def test_an_array_under_a_file_name_that_is_not_unicode(path):
+    extra = {"caf\udce9": np.arange(2), "caf\\udce9": np.arange(3)}
+    ts.save(path, extra=extra)
+    assert_equal(ts.load(path), extra)
+
+
+@pytest.mark.parametrize("value", [np.ma.array([1, 2], mask=[0, 1]), np.datetime64(0, "ns")])
+def test_what_would_come_back_as_something_else_is_refused(path, value):
+    with pytest.raises(TypeError, match=f"extra is {type(value).__name__}"):
+        ts.save(path, extra=value)
+
+
+def test_no_header_is_written_past_the_limit(path, monkeypatch):
+    extra = [np.zeros((1, 1))] * 100
+    ts.save(path, extra=extra)
+    header = int.from_bytes(path.read_bytes()[:8], "little")
+    monkeypatch.setattr("tinygrad_seq.checkpoint._MAX_HEADER", header - 1)
+    with pytest.raises(ValueError, match="few large arrays"):
+        ts.save(path, extra=extra)
+
+
+def test_a_pipe_is_not_replaced(path):
+    os.mkfifo(path)
+    with pytest.raises(ValueError, match="device or pipe"):
+        ts.save(path)
+    assert path.is_fifo()

@@ -20,6 +20,7 @@ FORMAT_VERSION = 1
 _VERSION_KEY, _CONTENTS_KEY = "tinygrad_seq.format_version", "tinygrad_seq.contents"
 _CHECKSUM_KEY = "tinygrad_seq.crc32"
 _MAX_HEADER = 100_000_000  # bytes; safetensors refuses to read a longer one
+_ENTRY = 80  # bytes; enough for the dtype and the offsets that the header gives each array
 
 Path = str | os.PathLike[str]
 
@@ -39,8 +40,6 @@ def save(
         extra: whatever else resuming needs, such as the epoch and the vocabulary: numbers, strings,
             None and arrays, in lists, tuples and dicts. `load` returns it.
     """
-    import safetensors.numpy
-
     parts = _parts("save", path, model, optimizer, scheduler)
     contents = {name: part.state_dict() for name, part in parts.items()}
     contents |= {"random": random.get_state(), "extra": {} if extra is None else extra}
@@ -48,9 +47,7 @@ def save(
     encoded = {name: _encode(value, name, arrays, 0) for name, value in contents.items()}
     metadata = {_VERSION_KEY: str(FORMAT_VERSION), _CONTENTS_KEY: json.dumps(encoded)}
     metadata[_CHECKSUM_KEY] = _checksum(metadata[_CONTENTS_KEY], arrays)
-    if len(json.dumps(metadata)) > _MAX_HEADER:
-        raise ValueError("save cannot hold over 100 MB of lists and text; store them as arrays")
-    _replace(path, safetensors.numpy.save(arrays, metadata))
+    _replace(path, _serialised(arrays, metadata))
 
 
 def load(
@@ -115,13 +112,15 @@ def _encode(value: Any, where: str, arrays: dict[str, np.ndarray], depth: int) -
         raise ValueError(f"save got values nested over {MAX_DEPTH} deep, or in themselves")
     if isinstance(value, Tensor):
         value = value.numpy()
-    elif isinstance(value, np.generic):
+    elif isinstance(value, np.generic) and value.dtype.kind not in "mM":  # times would lose units
         value = value.item()
     if isinstance(value, float) and not math.isfinite(value):
         return {"float": repr(value)}
     if value is None or isinstance(value, (bool, int, float, str)):
         return value
-    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf" and value.itemsize <= 8:
+    is_array = isinstance(value, np.ndarray) and not isinstance(value, np.ma.MaskedArray)
+    if is_array and value.dtype.kind in "biuf" and value.itemsize <= 8:
+        where = where.encode(errors="backslashreplace").decode()  # names must be valid UTF-8
         while where in arrays:  # the keys 1 and "1" spell one path
             where += "'"
         # safetensors writes the buffer as it lies, whatever the strides.
@@ -132,7 +131,7 @@ def _encode(value: Any, where: str, arrays: dict[str, np.ndarray], depth: int) -
     if isinstance(value, (list, tuple)):
         items = [inner(item, index) for index, item in enumerate(value)]
         return items if isinstance(value, list) else {"tuple": items}
-    kind = f"an array of {value.dtype}" if isinstance(value, np.ndarray) else type(value).__name__
+    kind = f"an array of {value.dtype}" if is_array else type(value).__name__
     raise TypeError(
         f"save expected numbers, strings, None and numeric arrays, in lists, tuples and dicts, but "
         f"{where} is {kind}; convert it, with str(), list() or .tolist()"
@@ -154,6 +153,18 @@ def _decode(value: Any, arrays: dict[str, np.ndarray]) -> Any:
         case dict():
             raise ValueError(f"unknown entry {list(value)}")
     return value
+
+
+def _serialised(arrays: dict[str, np.ndarray], metadata: dict[str, str]) -> bytes:
+    import safetensors.numpy
+
+    entries = sum(len(json.dumps(name)) + _ENTRY + 8 * each.ndim for name, each in arrays.items())
+    if len(json.dumps(metadata)) + entries > _MAX_HEADER:
+        raise ValueError(
+            "save cannot hold over 100 MB of lists, text and arrays' names; store the values in a "
+            "few large arrays"
+        )
+    return safetensors.numpy.save(arrays, metadata)
 
 
 def _checksum(contents: str, arrays: dict[str, np.ndarray]) -> str:
@@ -207,6 +218,8 @@ def _require_version(path: Path, version: str | None) -> None:
 def _replace(path: Path, data: bytes) -> None:
     """Write beside `path`, and take its name only once everything is on the disk."""
     target = os.path.realpath(path)  # a link keeps pointing at the checkpoint
+    if os.path.exists(target) and not (os.path.isfile(target) or os.path.isdir(target)):
+        raise ValueError(f"save would replace the device or pipe {path}; give the path of a file")
     partial = f"{target}.{os.urandom(4).hex()}.partial"
     try:
         with open(partial, "xb") as file:
