@@ -1,10 +1,11 @@
 """Freeing machine code. A mistake here ends the process."""
 
 import gc
+import threading
 
 import pytest
 
-from tinygrad_seq.native.jit import MachineCode
+from tinygrad_seq.native.jit import MachineCode, compiling
 
 
 def test_code_in_a_reference_cycle_is_freed():
@@ -30,3 +31,16 @@ def test_a_failed_compilation_that_its_traceback_keeps_in_a_cycle():
             MachineCode("define void @wrong() {\n %a = add i64 %a, 1\n ret void\n}")
         failure.value.cycle = failure
         gc.collect()
+
+
+def test_freeing_does_not_wait_for_a_thread_that_compiles():
+    codes = [MachineCode("define void @nothing() {\n ret void\n}") for _ in range(2)]
+    engines = [code._engine for code in codes]
+    with compiling:
+        collector = threading.Thread(target=lambda: codes.pop() and None)
+        collector.start()
+        collector.join(20)
+        assert not collector.is_alive()
+        assert not engines[1].closed
+    codes.clear()
+    assert all(engine.closed for engine in engines)

@@ -46,9 +46,22 @@ def prepare(module: Any, target: Target) -> Any:
     return machine
 
 
+_dead: list[ExitStack] = []
+
+
 def _free(parts: ExitStack) -> None:
-    with compiling:
-        parts.close()
+    """Free code now, or else with the next that dies.
+
+    It must not wait. The collector can call this inside llvmlite's own lock, which other libraries
+    take too, while the thread that holds ours waits for that one.
+    """
+    _dead.append(parts)
+    if compiling.acquire(blocking=False):
+        try:
+            while _dead:
+                _dead.pop().close()
+        finally:
+            compiling.release()
 
 
 class MachineCode:
