@@ -57,6 +57,8 @@ DIFFERENTIATED = [
     "np.take_along_axis(x, IDS, 1)",
     "np.take_along_axis(x, IDS[0], None)",
     "np.astype(x, np.float64)",
+    "np.astype(x, np.float64, copy=False)",
+    "np.broadcast_to(x, (2, 2, 3), subok=True)",
     "x.transpose(1, 0).reshape(2, 3).flatten()",
     "x.sum(0) + x.mean(axis=0) + x.var() + x.max(0) + x.min() + x.cumsum(0) + x.clip(1, 2)",
 ]
@@ -75,6 +77,7 @@ WITHOUT_GRADIENT = [
     "np.ones_like(x, None, 'C')",
     "np.full_like(x, 3)",
     "np.empty_like(x).shape",
+    "np.ones(2, like=x) + np.asarray([1, 2], like=x)",
 ]
 NOT_OURS = [
     "np.linalg.eigvals(x @ x.T)",
@@ -139,3 +142,21 @@ def test_numpy_cannot_write_to_a_tensor(expression):
 def test_tensors_in_other_containers_are_refused():
     with pytest.raises(TypeError, match="list or tuple"):
         np.column_stack(deque([ts.ones(2)]))
+
+
+def test_adding_into_an_array_shows_the_fix():
+    total = np.zeros(3)
+    with pytest.raises(TypeError, match=r"a = a \+ t"):
+        total += leaf(ROW)
+
+
+def test_another_type_that_overrides_numpy_gets_its_turn():
+    class Other:
+        def __array_ufunc__(self, *args, **kwargs):
+            return "mine"
+
+        __array_function__ = __array_ufunc__
+
+    x = leaf(DATA)
+    assert np.add(x, Other()) == np.stack([x, Other()]) == "mine"
+    assert np.arctan2(x, Other()) == np.kron(x, Other()) == "mine"

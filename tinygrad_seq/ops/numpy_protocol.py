@@ -29,6 +29,8 @@ _SAME_NAME = """
 _RENAMED = {"a_min": "min", "a_max": "max", "newshape": "shape", "correction": "ddof"}
 # Keywords that ask for nothing that ours would not do anyway.
 _DEFAULTS = {"out": None, "dtype": None, "order": "C"}
+# Keywords about speed, memory and subclasses, which change no value.
+_IGNORED = {"optimize", "copy", "subok"}
 # How many positional arguments mean the same in NumPy and here, where the next one would not.
 _ALIKE = {
     **dict.fromkeys([np.sum, np.mean, np.var, np.std, np.max, np.min, np.amax, np.amin], 2),
@@ -96,7 +98,12 @@ def call_ufunc(ufunc: Any, method: str, args: Any, kwargs: dict[str, Any]) -> An
     """Answer `__array_ufunc__`."""
     ours = _spellings().get(ufunc)
     if ours is not None and method == "__call__" and not kwargs:
-        return ours(*args)
+        try:
+            return ours(*args)
+        except TypeError:
+            if _has_foreign(args, "__array_ufunc__"):
+                return NotImplemented
+            raise
     if (ufunc, method) in _UFUNC_METHODS and kwargs.keys() <= {"axis", "keepdims"}:
         return getattr(ops, _UFUNC_METHODS[ufunc, method])(*args, **{"axis": 0} | kwargs)
     return _outside_graph(getattr(ufunc, method), ufunc.__name__, args, kwargs)
@@ -104,12 +111,27 @@ def call_ufunc(ufunc: Any, method: str, args: Any, kwargs: dict[str, Any]) -> An
 
 def call_function(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Answer `__array_function__`."""
+    try:
+        return _call_function(function, args, kwargs)
+    except TypeError:
+        if _has_foreign((args, kwargs), "__array_function__"):
+            return NotImplemented
+        raise
+
+
+def _has_foreign(args: Any, protocol: str) -> bool:
+    """Whether an argument that is no array to us speaks `protocol`, and so is owed its turn."""
+    kinds = map(type, flatten(args)[0])
+    return any(hasattr(kind, protocol) and not hasattr(kind, "__array__") for kind in kinds)
+
+
+def _call_function(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     ours = _spellings().get(function)
     if ours is not None and args and _is_covered(function, args, kwargs):
         named = {
             _RENAMED.get(name, name): value
             for name, value in kwargs.items()
-            if name != "optimize" and not (name in _DEFAULTS and _is_default(name, value))
+            if name not in _IGNORED and not (name in _DEFAULTS and _is_default(name, value))
         }
         dtype = named.pop("dtype", None) if function in _ACCUMULATING else None
         if _accepts(ours, len(args), tuple(named)):
@@ -129,6 +151,8 @@ def _is_covered(function: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     if len(args) > _ALIKE.get(function, len(args)):
         return False
     if function is np.pad:
+        if isinstance(args[1] if len(args) > 1 else kwargs.get("pad_width"), dict):
+            return False
         mode = args[2] if len(args) > 2 else kwargs.get("mode", "constant")
         one_value = np.ndim(kwargs.get("constant_values", 0)) == 0
         return mode in REPEATING_MODES or (mode == "constant" and one_value)
@@ -139,7 +163,9 @@ def _outside_graph(function: Any, name: str, args: Any, kwargs: dict[str, Any]) 
     """NumPy's own result, unless that would drop a gradient."""
     leaves, structure = flatten((args, kwargs))
     tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-    if not tensors:  # they are in some other container, and NumPy would only ask us again
+    # Then they are in some other container, and NumPy would only ask us again. Functions that
+    # make arrays are of another type, and come here for a `like=` that NumPy has taken out.
+    if not tensors and isinstance(function, type(np.sum)):
         raise TypeError(
             f"np.{name} expected its tensors in a list or tuple; convert with list(...)"
         )
@@ -157,12 +183,16 @@ def _outside_graph(function: Any, name: str, args: Any, kwargs: dict[str, Any]) 
             f"np.{name} would change a tensor in place. Compute a new tensor, or give a leaf new "
             "values with .assign(array)."
         )
-    if not (tracked and written):
-        plain = [leaf.numpy() if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-        args, kwargs = unflatten(structure, plain)
-        result = function(*args, **kwargs)
-        if not tracked or not any(map(_is_inexact, flatten(result)[0])):
-            return result
+    if tracked and written:
+        raise TypeError(
+            f"np.{name} would write a tensor into an array, so its gradient would be lost. Write "
+            "`a = a + t` in place of `a += t`, or pass t.numpy() to leave the graph."
+        )
+    plain = [leaf.numpy() if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+    args, kwargs = unflatten(structure, plain)
+    result = function(*args, **kwargs)
+    if not tracked or not any(map(_is_inexact, flatten(result)[0])):
+        return result
     raise TypeError(
         f"np.{name}, called this way, is not one of our operations, so its gradient would be lost. "
         "Write it with ts operations or as a ts.Function, or pass t.numpy() to leave the graph."
