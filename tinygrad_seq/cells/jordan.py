@@ -13,7 +13,8 @@ class JordanCell(SizedCell):
     """The general recurrence (y, h) = f(x, last y, last h), with one layer for each.
 
     Feeding the output back is from Jordan (1986), "Serial order: a parallel distributed processing
-    approach". Without V, this is Elman's cell and an output layer.
+    approach". His network has no U, and feeds back a decaying sum of past outputs where this one
+    feeds back the last. Without V, this is Elman's cell and an output layer.
 
         h = tanh(xW + yV + hU + b)
         y = g(hW_y + b_y)                 (batch, n_out)

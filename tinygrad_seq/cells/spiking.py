@@ -37,7 +37,8 @@ class LIFCell(SizedCell):
         s = 1 where v > threshold, and 0 elsewhere
 
     The state is (s, v), and the output is s. `W` is (n_in, n_hidden) and `U` (n_hidden, n_hidden).
-    Gradients pass through s by the rule of `Spike`. Named values: `v s`.
+    Gradients pass through s by the rule of `Spike`, in the reset term too, which the authors'
+    snnTorch detaches. Named values: `v s`.
 
     Args:
         decay: the share of the potential that is left after a step.
