@@ -12,6 +12,7 @@ from pydoc_data.topics import topics
 
 import numpy as np
 from mpi4py import MPI
+from readers import explained, read_text
 
 import tinygrad_seq as ts
 from tinygrad_seq import nn, optim
@@ -42,7 +43,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--text", type=Path, help="a UTF-8 file; by default Python's help topics")
+    parser.add_argument("--text", type=Path, help="a text file; by default Python's help topics")
+    parser.add_argument("--encoding", default="utf-8", help="of the text, such as cp932")
     parser.add_argument("--steps", type=int, default=300, help="of training (300)")
     parser.add_argument("--batch", type=int, default=32, help="rows over all ranks (32)")
     parser.add_argument("--length", type=int, default=64, help="characters in a row (64)")
@@ -51,10 +53,10 @@ def main() -> None:
     args = parser.parse_args()
     if min(args.steps, args.length, args.hidden) < 1 or args.batch < WORLD.size:
         parser.error(f"expected positive sizes, and a batch of at least {WORLD.size}, one a rank")
-    try:
-        text = args.text.read_text("utf-8-sig") if args.text else "".join(topics.values())
-    except (OSError, UnicodeError) as error:
-        parser.error(f"cannot read {args.text} as UTF-8 text: {error}")
+    if args.save and WORLD.rank == 0:  # now, and not once the training is there to lose
+        with explained(args.save.parent):
+            args.save.parent.mkdir(parents=True, exist_ok=True)
+    text = read_text(args.text, args.encoding) if args.text else "".join(topics.values())
     if len(text) <= args.length:
         parser.error(f"expected over {args.length} characters, but the text has {len(text)}")
     symbols, ids = np.unique([ord(character) for character in text], return_inverse=True)

@@ -28,8 +28,11 @@ class ForecastCell(nn.Cell):
     def initial_state(self, batch_size: int) -> Any:
         return self.cell.initial_state(batch_size)
 
-    def forward(self, x: ts.Tensor, state: Any) -> tuple[ts.Tensor, Any]:
-        y, state = self.cell(x, state)
+    def begin(self, batch_size: int, **context: Any) -> dict[str, Any]:
+        return self.cell.begin(batch_size, **context)
+
+    def forward(self, x: ts.Tensor, state: Any, **context: Any) -> tuple[ts.Tensor, Any]:
+        y, state = self.cell(x, state, **context)
         return x + self.output(y), state  # it learns changes, so it can follow a level never seen
 
 

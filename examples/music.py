@@ -33,11 +33,12 @@ class MusicModel(nn.Module):
     @ts.no_grad()
     def continued(self, opening: np.ndarray, frames: int) -> np.ndarray:
         """`opening`, and then frames that are each drawn given all before them."""
+        advance = self.rnn.step_function(batch_size=1)
 
         def step(_: None, carry: tuple[ts.Tensor, Any]) -> tuple[ts.Tensor, Any]:
             y, state = carry
             frame = ts.random.bernoulli(ts.sigmoid(self.output(y)), (1, opening.shape[1]))
-            return frame, self.rnn.cell(frame, state)
+            return frame, advance(frame, state)
 
         ys, state = self.rnn(opening[:, None])
         drawn, _ = ts.scan(step, None, (ys[-1], state), steps=frames)

@@ -126,6 +126,11 @@ def date_cells(
         names = [each for each, found in firsts.items() if found]
         dated = [each for each in names if isinstance(firsts[each][0][0], datetime)]
         names = dated or names or list(columns)
+        if len(names) > 1 and not any(firsts.values()):
+            sys.exit(
+                f"{path}: no date in the first row, {[cells[0] for cells in columns.values()]}. "
+                "Remove it if it holds units, or give --date-column and --date-format."
+            )
     if len(names) != 1:
         sys.exit(f"{path}: say which of {list(columns)} holds the dates, with --date-column.")
     return columns[names[0]]

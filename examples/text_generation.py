@@ -5,6 +5,7 @@ The first 85% of the text trains it, the next 5% picks the epoch, and the last 1
 
 import argparse
 import sys
+import unicodedata
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -43,7 +44,7 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse_args(argv)
 
     text = read_text(args.text, args.encoding, max(SHORTEST, 2 * args.batch_size))
-    prompt = args.prompt or text[:20]
+    prompt = unicodedata.normalize("NFC", args.prompt or text[:20])  # as the text is
     alphabet = sorted(set(text))
     if unknown := set(prompt).difference(alphabet):
         sys.exit(f"--prompt has characters that {args.text} lacks: {''.join(sorted(unknown))!r}.")

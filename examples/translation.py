@@ -48,11 +48,20 @@ class Attending(nn.Cell):
         y = ts.zeros((batch_size, self.combine.out_features))
         return y, self.cell.initial_state(batch_size)
 
+    def begin(self, batch_size: int, **context: Any) -> dict[str, Any]:
+        return {**context, "own": self.cell.begin(batch_size)}  # such as the cell's dropout mask
+
     def forward(
-        self, x: ts.Tensor, state: Any, keys: ts.Tensor, memory: ts.Tensor, real: ts.Tensor
+        self,
+        x: ts.Tensor,
+        state: Any,
+        keys: ts.Tensor,
+        memory: ts.Tensor,
+        real: ts.Tensor,
+        own: dict,
     ) -> tuple[ts.Tensor, Any]:
         y, inner = state
-        h, inner = self.cell(ts.concatenate([x, y], axis=-1), inner)
+        h, inner = self.cell(ts.concatenate([x, y], axis=-1), inner, **own)
         weights = ts.softmax(ts.einsum("bsd,bd->bs", keys, h), mask=real).named("attention")
         read = ts.einsum("bs,bsd->bd", weights, memory)
         y = self.dropout(ts.tanh(self.combine(ts.concatenate([read, h], axis=-1))))

@@ -250,3 +250,22 @@ def test_every_cell_trains_in_every_example(run, script, cell, tmp_path, no_plot
     run(script, f"--cell={cell}", "--epochs=3", "--lr=0.01")
     losses = ts.load(tmp_path / "out/checkpoint.safetensors")["training"]
     assert losses[-1] < losses[0]
+
+
+class MaskedCell(ts.nn.GRUCell):
+    def begin(self, batch_size):
+        return {"mask": ts.random.bernoulli(0.9, (batch_size, self.hidden_size))}
+
+    def forward(self, x, h, mask):
+        return super().forward(x, mask * h)
+
+
+@every_script
+def test_a_cell_of_ones_own_may_have_a_begin(run, no_plots, monkeypatch, script):
+    monkeypatch.setitem(common.CELLS, "masked", MaskedCell)
+    assert "Test" in run(script, "--cell=masked", "--epochs=1")
+
+
+def test_a_prompt_may_spell_its_accents_apart(run, no_plots, tmp_path):
+    run(text_generation, "--epochs=1", "--prompt=猫て\u3099")
+    assert (tmp_path / "out/sample.txt").read_text("utf-8").startswith("猫\u3067")

@@ -114,3 +114,10 @@ def test_a_missing_row_gets_a_warning(read, capsys):
 
 def test_years_stand_for_dates(read):
     assert read(["Year,Sales", "2002.0,5", "2001,6"]) == ([2001, 2002], [6, 5])
+
+
+def test_a_row_of_units_is_shown(tmp_path):
+    path = tmp_path / "units.csv"
+    path.write_text("Date,Shop,Sales\nday,name,EUR\n2024-01-05,a,1\n")
+    with pytest.raises(SystemExit, match=r"no date in the first row, \['day', 'name'\]"):
+        read_column(path, "Sales")

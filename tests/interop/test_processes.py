@@ -103,7 +103,7 @@ def data_parallel(ranks, *options):
 def test_two_ranks_give_what_one_process_does(tmp_path):
     losses, files = [], []
     for ranks in (1, 2):
-        path = tmp_path / f"{ranks}.safetensors"
+        path = tmp_path / "new" / f"{ranks}.safetensors"
         # An odd batch, so that the shares differ.
         done = data_parallel(ranks, "--steps=20", "--batch=7", "--hidden=16", f"--save={path}")
         assert done.returncode == 0, done.stderr
