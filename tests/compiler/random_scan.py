@@ -88,9 +88,7 @@ class RandomScan:
         self.length = w.choice([1, 2, 3, 4, 5, 7])
         if "long" in options:  # more than one window of records
             self.length = min(250 // max(self.batch, 1) + 3, 40)
-        # An index that picks nothing is dead work, which compiled code leaves out with its check.
-        has_empties = "empty_axes" in options or "empty_batch" in options
-        self.has_bad_indices = "bad_indices" in options and not has_empties
+        self.has_bad_indices = "bad_indices" in options
         with np.errstate(all="ignore"):
             self._write(w)
 
@@ -209,7 +207,7 @@ class RandomScan:
         for each in self.inputs:
             array = each.draw(rng, self.batch, (self.length,) * (each.role == "x"))
             kind = array.dtype.kind
-            if self.has_bad_indices and each.limit:
+            if self.has_bad_indices and each.limit and array.size:
                 info, (limit,) = np.iinfo(array.dtype), sized([each.limit], self.batch)
                 bad = rng.choice([limit, -limit - 1, 1 << 20, info.min, info.max])
                 array.flat[rng.choice(self._places_for_bad_index(each, array, real))] = bad

@@ -41,3 +41,24 @@ def test_an_index_cast_from_a_float_that_has_no_integer(bad):
     positions[1, 1, -1] = bad
     with pytest.raises(IndexError, match="out of range"):
         ts.scan(lambda x, _: (table[x.astype(np.int64)], None), positions, None, compile=True)
+
+
+@pytest.mark.parametrize("name", PICKERS)
+def test_a_lookup_whose_result_nothing_reads(name, compile):
+    table, x = leaf(SIZE, 19), leaf(4, BATCH, SIZE)
+    ids = np.zeros((4, BATCH, PICKS), int)
+    ids[2, 1, -1] = SIZE
+
+    def step(inputs, state):
+        PICKERS[name](table, *inputs)
+        return 2 * inputs[0], state
+
+    with pytest.raises(IndexError, match=f" {SIZE} is out of range"):
+        ts.scan(step, (x, ids), None, compile=compile)
+    ys, _ = ts.scan(step, (x, ids), None, lengths=[4, 2, 3], compile=compile)
+    assert ts.grad(ys.sum(), x)[:, 1, 0].tolist() == [2, 2, 0, 0]
+
+
+def test_an_index_that_picks_rows_of_no_elements(compile):
+    with pytest.raises(IndexError, match="out of range"):
+        ts.scan(lambda i, _: (ts.ones((2, 0))[i], None), np.array([[0, 2]]), None, compile=compile)

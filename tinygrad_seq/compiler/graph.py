@@ -167,9 +167,10 @@ class Step(NamedTuple):
     consts: list[Value]
     ys: list[Value]
     new_state: list[Value]
+    checks: Sequence[Value] = ()  # of indices: they may raise, so they run even if unread
 
     def graph(self) -> Graph:
-        return Graph(self.xs + self.state + self.consts, self.ys + self.new_state)
+        return Graph(self.xs + self.state + self.consts, [*self.ys, *self.new_state, *self.checks])
 
     def with_graph(self, graph: Graph) -> Step:
         """This step with other values in the same roles."""
@@ -178,7 +179,10 @@ class Step(NamedTuple):
         return Step(*inputs, self.ys, self.new_state).with_outputs(graph.outputs)
 
     def with_outputs(self, outputs: list[Value]) -> Step:
-        return self._replace(ys=outputs[: len(self.ys)], new_state=outputs[len(self.ys) :])
+        ys, results = len(self.ys), len(self.ys) + len(self.new_state)
+        return self._replace(
+            ys=outputs[:ys], new_state=outputs[ys:results], checks=outputs[results:]
+        )
 
 
 class Builder:

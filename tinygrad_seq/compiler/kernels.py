@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from tinygrad_seq.autograd.operation import Operation
 from tinygrad_seq.compiler.views import Buffer, Space, View
+from tinygrad_seq.ops.gathering import CheckIndex
 
 
 @dataclass(eq=False, slots=True)
@@ -89,11 +90,13 @@ def dependents(needs: dict[Kernel, list[Kernel]]) -> dict[Kernel, list[Kernel]]:
 
 
 def without_dead(kernels: list[Kernel]) -> list[Kernel]:
-    """Drop the kernels that write a temporary which nothing reads."""
+    """Drop the kernels that write a temporary which nothing reads, unless they may raise."""
     read: set[Buffer] = set()
     live = []
     for kernel in reversed(kernels):
-        if kernel.target.buffer in read or kernel.target.buffer.space is not Space.TEMPORARY:
+        may_raise = isinstance(kernel, Statement) and isinstance(kernel.operation, CheckIndex)
+        target = kernel.target.buffer
+        if may_raise or target in read or target.space is not Space.TEMPORARY:
             live.append(kernel)
             read.update(view.buffer for view in kernel.sources())
     return live[::-1]

@@ -18,7 +18,7 @@ from tinygrad_seq.compiler.rows import Rows, find_rows
 from tinygrad_seq.compiler.saving import choose_saved
 from tinygrad_seq.compiler.schedule import Work
 from tinygrad_seq.compiler.trace import Traced
-from tinygrad_seq.compiler.views import Buffer, Space
+from tinygrad_seq.compiler.views import Buffer, Space, temporary
 from tinygrad_seq.errors import CompileError
 from tinygrad_seq.native.jit import compiling
 from tinygrad_seq.native.target import supports
@@ -48,6 +48,7 @@ class Plan:
         for old, new in zip(step.state, step.new_state):
             ports.carry(old, new)
         ports.sinks += self.saved.items()
+        ports.sinks += [(each, temporary(*each.type).buffer) for each in step.checks]
         self.forward = self._compile(ports, step.state, is_backward=False)
         self.work = Work(self.forward.cycles, self.forward.layout.packed)
 

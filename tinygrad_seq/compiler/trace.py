@@ -20,6 +20,7 @@ from tinygrad_seq.autograd.tensor import Tensor, WeakTensor, wrap
 from tinygrad_seq.compiler.graph import Graph, Step, Value, ValueType, evaluate, result_type
 from tinygrad_seq.compiler.structure import empty_prefix
 from tinygrad_seq.errors import CompileError
+from tinygrad_seq.ops.gathering import CheckIndex
 from tinygrad_seq.ops.gradient_flow import CLIP_GRADIENT, HOLD, IDENTITY
 
 MAX_OPERATIONS = 5_000
@@ -78,6 +79,7 @@ class Trace:
         self.const_tensors: list[Tensor] = []
         self.const_by_id: dict[int, Value] = {}
         self.keys: list[Value] = []
+        self.checks: list[Value] = []
 
     def input(self, role: str, type: ValueType, needs_gradient: bool = False) -> Value:
         entry, before = (role, type, needs_gradient and self.recording), self.prefix
@@ -158,6 +160,8 @@ class Trace:
         value = Value(self, before.length, after.type, operation, inputs)  # type: ignore[arg-type]
         # Above this frame are at least `intercept`, `apply` and the function that called that.
         value.source, value.scope = mode.source or caller(5), mode.scope
+        if type(operation) is CheckIndex:
+            self.checks.append(value)
         return value
 
     def _function(
@@ -200,7 +204,7 @@ class Trace:
     def finish(self) -> None:
         # Values point to their trace, so the trace lets go of them, and of the user's tensors.
         self.finished = True
-        del self.prefix, self.consts, self.const_tensors, self.const_by_id, self.keys
+        del self.prefix, self.consts, self.const_tensors, self.const_by_id, self.keys, self.checks
 
 
 class Traced(NamedTuple):
@@ -225,7 +229,9 @@ def trace_step(step: Callable[..., Any], xs: list[Tensor], state: list[Tensor]) 
         if trace.refusal is not None:
             raise trace.refusal
         structure = (trace.prefix, len(ys), *map(_index, ys + new_state))
-        traced = Step(x_values + trace.keys, state_values, trace.consts, ys, new_state)
+        traced = Step(
+            x_values + trace.keys, state_values, trace.consts, ys, new_state, trace.checks
+        )
         return Traced(traced, len(trace.keys), trace.const_tensors, structure, mode.scope)
     finally:
         mode.trace = None
