@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -62,11 +61,3 @@ class Arrangement:
             return array
         distinct = tuple(slice(None if stride else 1) for stride in array.strides[:outer])
         return np.broadcast_to(memory.contiguous(array[distinct]), array.shape)
-
-    def new_steps(self, length: int, allocate: Callable[..., np.ndarray]) -> np.ndarray:
-        return allocate((length, *self.shape), self.dtype)
-
-    def words(self, steps: np.ndarray) -> tuple[int, int, int]:
-        """What a loop is told of a (time, ...) array: its address, and time and row strides."""
-        strides = steps.strides
-        return memory.address(steps), strides[0], 0 if self.rows == 1 else strides[1]

@@ -16,8 +16,8 @@ from tinygrad_seq.compiler.stages import Phases, Stage
 from tinygrad_seq.compiler.views import Buffer, Space
 from tinygrad_seq.native import subnormals
 from tinygrad_seq.native.ir import Function, Variable
-from tinygrad_seq.native.memory import ALIGNMENT
-from tinygrad_seq.native.values import INT, POINTER, Register
+from tinygrad_seq.native.memory import ALIGNMENT, DATA_FIELD, NDIM_FIELD, STRIDES_FIELD
+from tinygrad_seq.native.values import INT, INT32, POINTER, Register
 from tinygrad_seq.ops.gathering import CheckIndex
 
 _PREFETCH_RECORDS = 16
@@ -42,7 +42,12 @@ def read_header(code: Function) -> Header:
 
 
 def caller_array(code: Function, buffer: Buffer) -> Register:
-    """The caller's array for `buffer`."""
+    """The data of the caller's array for `buffer`."""
+    return code.load(POINTER, _array_object(code, buffer) + DATA_FIELD)
+
+
+def _array_object(code: Function, buffer: Buffer) -> Register:
+    """The table holds NumPy's own objects, since Python is slow to take them apart."""
     return code.word(code.parameters[0], buffer.port, POINTER)
 
 
@@ -176,7 +181,10 @@ class JobEmitter:
 
     def _at_step(self, buffer: Buffer, time: Register, row: Register) -> Register:
         code = self.code
-        per_step, per_row = (code.word(code.parameters[0], buffer.port + n) for n in (1, 2))
+        array = _array_object(code, buffer)
+        strides = code.load(POINTER, array + STRIDES_FIELD)
+        has_rows = code.load(INT32, array + NDIM_FIELD) > 1  # or else `row` is 0
+        per_step, per_row = code.word(strides, 0), code.word(strides, has_rows.to(INT))
         return caller_array(code, buffer) + (time * per_step + row * per_row)
 
     def _prefetch(self, nests: list[Nest], record: Register) -> None:

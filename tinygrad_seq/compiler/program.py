@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import array
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable
 from ctypes import c_int64
+
+import numpy as np
 
 from tinygrad_seq.compiler.costs import element_cost
 from tinygrad_seq.compiler.emit_job import LoopCode
@@ -39,12 +42,10 @@ class Ports:
         self.sources: dict[Value, Buffer] = {}
         self.sinks: list[tuple[Value, Buffer]] = []
         self.carries: list[Carry] = []
-        self.words = len(Header._fields)
+        self.positions = itertools.count(len(Header._fields))
 
     def _buffer(self, space: Space, value: Value) -> Buffer:
-        buffer = Buffer(space, value.dtype, value.size, port=self.words)
-        self.words += 3 if space is Space.STEP else 1  # with strides for time and rows
-        return buffer
+        return Buffer(space, value.dtype, value.size, port=next(self.positions))
 
     def read(self, space: Space, value: Value) -> None:
         self.sources.setdefault(value, self._buffer(space, value))
@@ -87,20 +88,20 @@ def _cycles(kernel: Kernel) -> float:
 
 
 class Launch:
-    """A program with its arguments and working memory. The caller keeps the arrays alive."""
+    """A program with its arguments and working memory."""
 
-    __slots__ = ("address", "lease", "program", "table", "threads")
+    __slots__ = ("address", "arrays", "lease", "program", "table", "threads")
 
-    def __init__(self, program: Program, schedule: Schedule, words: Sequence[int]) -> None:
-        layout, slots, jobs = program.layout, schedule.slots, schedule.jobs
-        window = max(slots, min(program.window, schedule.job_records))
+    def __init__(self, program: Program, schedule: Schedule, arrays: list[np.ndarray]) -> None:
+        layout, (_, jobs, self.threads, slots, job_records) = program.layout, schedule
+        window = max(slots, min(program.window, job_records))
         size = layout.sums + layout.scratch + slots * layout.slot + window * layout.window
         size = round_up(size + OVERREAD)
-        self.program, self.threads = program, schedule.threads
+        self.program, self.arrays = program, arrays
         self.lease = memory.Lease(layout.packed + jobs * size)
         packed = self.lease.address
         fixed = packed, packed + layout.packed, size, slots, window, jobs, self.threads
-        self.table = array.array("q", (*_BEFORE_FIRST_SEGMENT, *fixed, *words))
+        self.table = array.array("q", [*_BEFORE_FIRST_SEGMENT, *fixed, *map(id, arrays)])
         self.address = self.table.buffer_info()[0]
 
     def run(self, segment: Segment, tape: memory.Lease | None = None) -> None:

@@ -10,7 +10,6 @@ from tinygrad_seq.compiler.plan import Compiled
 from tinygrad_seq.compiler.program import OVERREAD, Launch
 from tinygrad_seq.compiler.schedule import Schedule, Segment
 from tinygrad_seq.native import memory
-from tinygrad_seq.native.memory import address
 
 
 def _require_room(size: int) -> None:
@@ -23,6 +22,8 @@ def _require_room(size: int) -> None:
 
 
 class Run:
+    """Its loops are written out, and skip the arrangements that do nothing: a call is brief."""
+
     def __init__(self, compiled: Compiled, schedule: Schedule, length: int, has_gaps: bool) -> None:
         """`has_gaps` says that the schedule leaves out some rows at some steps."""
         self.compiled, self.plan = compiled, compiled.plan
@@ -31,30 +32,28 @@ class Run:
 
     def bind(self, xs: list[Any], state: list[Any], consts: list[Any]) -> Launch:
         """Make the arrays that forward reads and writes. Their order is set by `Plan`."""
-        compiled = self.compiled
-        self.inputs = []  # kept alive, since the loops hold only addresses
-        self.ys = []
-        words: list[int] = []
+        compiled, arrays = self.compiled, []
         for each, x in zip(compiled.xs, xs):
-            self.inputs.append(x := each.readable_steps(each.inward(x, 1)))
-            words += each.words(x)
+            arrays.append(each.readable_steps(x if each.is_plain else each.inward(x, 1)))
         for each, (source, _) in zip(compiled.consts, compiled.rows.consts):
-            self.inputs.append(const := memory.contiguous(each.inward(consts[source])))
-            words.append(address(const))
+            const = consts[source]
+            arrays.append(memory.contiguous(const if each.is_plain else each.inward(const)))
+        self.ys, self.carried = [], []
         for each in compiled.ys:
-            self.ys.append(y := each.new_steps(self.length, self.allocate))
-            words += each.words(y)
-        self.words = words
-        self.carried = [memory.copy(e.inward(s), e.dtype) for e, s in zip(compiled.state, state)]
-        return self._forward_launch(self.carried)
-
-    def _forward_launch(self, carried: list[np.ndarray]) -> Launch:
-        return Launch(self.plan.forward, self.schedule, [*self.words, *map(address, carried)])
+            self.ys.append(self.allocate((self.length, *each.shape), each.dtype))
+        for each, part in zip(compiled.state, state):
+            self.carried.append(memory.copy(each.inward(part), each.dtype))
+        self.arrays = arrays + self.ys  # which backward takes too
+        return Launch(self.plan.forward, self.schedule, self.arrays + self.carried)
 
     def results(self) -> list[np.ndarray]:
         """The ys, then the state."""
-        ys = [each.outward(y, 1) for each, y in zip(self.compiled.ys, self.ys)]
-        return ys + [each.outward(part) for each, part in zip(self.compiled.state, self.carried)]
+        results = []
+        for each, y in zip(self.compiled.ys, self.ys):
+            results.append(y if each.is_plain else each.outward(y, 1))
+        for each, part in zip(self.compiled.state, self.carried):
+            results.append(part if each.is_plain else each.outward(part))
+        return results
 
     def forward(self, xs: list[Any], state: list[Any], consts: list[Any]) -> list[np.ndarray]:
         *earlier, last = self.schedule.spans
@@ -75,43 +74,44 @@ class Run:
             launch.run(segment, tapes[-1])
         return tapes
 
-    def backward(self, arriving: dict[int, np.ndarray]) -> list[dict[int, np.ndarray]]:
-        """From gradients of some results, by position, to those of the xs, state and consts."""
-        compiled = self.compiled
+    def backward(self, arriving: dict[int, np.ndarray], count: int) -> list[Any]:
+        """From gradients of some results, by position, to those of the xs, state and consts.
+
+        The list has `count` entries, with None for an input that has no gradient.
+        """
+        compiled, arrays = self.compiled, self.arrays.copy()
         gradients, program = self.plan.backward(tuple(sorted(arriving)))
-        words = self.words.copy()
-        d_ys, d_xs, d_state, d_consts = {}, {}, {}, {}
         for n in gradients.ys:
             each = compiled.ys[n]
-            d_ys[n] = each.readable_steps(each.gradient_inward(arriving[n], 1))
-            words += each.words(d_ys[n])
+            arrays.append(each.readable_steps(each.gradient_inward(arriving[n], 1)))
+        first_written = len(arrays)
         for n in gradients.xs:
-            d_xs[n] = compiled.xs[n].new_steps(self.length, self.allocate)
-            words += compiled.xs[n].words(d_xs[n])
+            arrays.append(self.allocate((self.length, *compiled.xs[n].shape), compiled.xs[n].dtype))
         for n in gradients.consts:
             each = compiled.consts[n]
             allocate = memory.aligned if each.axis is None else memory.zeros  # loops clear sums
-            d_consts[n] = allocate(each.shape, each.dtype)
-            words.append(address(d_consts[n]))
+            arrays.append(allocate(each.shape, each.dtype))
         for n in gradients.state:
             each, final = compiled.state[n], arriving.get(len(compiled.ys) + n)
             if final is None:
-                d_state[n] = np.zeros(each.shape, each.dtype)
+                arrays.append(np.zeros(each.shape, each.dtype))
             else:
-                d_state[n] = memory.copy(each.gradient_inward(final), each.dtype)
-            words.append(address(d_state[n]))
+                arrays.append(memory.copy(each.gradient_inward(final), each.dtype))
 
-        self._run_backward(Launch(program, self.schedule, words))
+        self._run_backward(Launch(program, self.schedule, arrays))
 
-        by_source: dict[int, np.ndarray] = {}  # a const may play several roles
-        for n, gradient in d_consts.items():
-            source, gradient = compiled.rows.consts[n][0], compiled.consts[n].outward(gradient)
-            by_source[source] = by_source[source] + gradient if source in by_source else gradient
-        return [
-            {n: compiled.xs[n].gradient_outward(gradient, 1) for n, gradient in d_xs.items()},
-            {n: compiled.state[n].gradient_outward(gradient) for n, gradient in d_state.items()},
-            by_source,
-        ]
+        found: list[Any] = [None] * count
+        written, parts = iter(arrays[first_written:]), len(self.carried)
+        for n, gradient in zip(gradients.xs, written):
+            found[n] = compiled.xs[n].gradient_outward(gradient, 1)
+        for n, gradient in zip(gradients.consts, written):
+            each, at = compiled.consts[n], len(compiled.xs) + parts + compiled.rows.consts[n][0]
+            gradient = gradient if each.is_plain else each.outward(gradient)
+            found[at] = gradient if found[at] is None else found[at] + gradient  # in several roles
+        for n, gradient in zip(gradients.state, written):
+            if n < parts:  # the rest are flags
+                found[len(compiled.xs) + n] = compiled.state[n].gradient_outward(gradient)
+        return found
 
     def _run_backward(self, launch: Launch) -> None:
         *earlier, last = self.schedule.spans
@@ -121,7 +121,7 @@ class Run:
             return
         # Each earlier span runs forward again from its checkpoint, rewriting its ys bit for bit.
         carried = [np.empty_like(part) for part in self.carried]
-        again = self._forward_launch(carried)
+        again = Launch(self.plan.forward, self.schedule, self.arrays + carried)
         for span, checkpoint in zip(earlier[::-1], self.checkpoints[::-1]):
             for part, saved in zip(carried, checkpoint):
                 part[...] = saved

@@ -22,13 +22,14 @@ INSTALLED = (
     else math.inf
 )
 
-_DATA_FIELD = object.__basicsize__  # NumPy's C ABI puts `data` right after the object's header
+# NumPy's C ABI fixes where an array object keeps these, in bytes from its `id`.
+DATA_FIELD, NDIM_FIELD, _, STRIDES_FIELD = (object.__basicsize__ + 8 * n for n in range(4))
 _pointer_at = ctypes.c_size_t.from_address
 
 
 def address(array: np.ndarray) -> int:
     """`array.ctypes.data`, several times faster."""
-    return _pointer_at(id(array) + _DATA_FIELD).value
+    return _pointer_at(id(array) + DATA_FIELD).value
 
 
 class _Pool:

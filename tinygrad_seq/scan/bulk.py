@@ -58,8 +58,9 @@ class CompiledFormula(Compound):
 
     def backward(self, grads: dict[int, np.ndarray], *arrays: Any) -> list[Any]:
         assert self.run is not None
-        found = self.run.backward({n: self._as_rows(grad) for n, grad in grads.items()})[0]
-        return [self._from_rows(found[n]) if n in found else None for n in range(len(arrays))]
+        grads = {n: self._as_rows(grad) for n, grad in grads.items()}
+        found = self.run.backward(grads, len(arrays))
+        return [None if each is None else self._from_rows(each) for each in found]
 
     def carries_gradient(self, index: int) -> bool:
         return self.compiled.plan.differentiable[index]

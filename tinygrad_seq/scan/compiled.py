@@ -65,9 +65,9 @@ class CompiledScan(Compound):
     def split(self, inputs: Any) -> tuple[list[Any], list[Any], list[Any]]:
         """The inputs as xs, state and consts."""
         step = self.traced.step
-        xs = len(step.xs) - self.traced.draws
+        inputs, xs = list(inputs), len(step.xs) - self.traced.draws
         varying = xs + len(step.state)
-        return list(inputs[:xs]), list(inputs[xs:varying]), list(inputs[varying:])
+        return inputs[:xs], inputs[xs:varying], inputs[varying:]
 
     def forward(self, *arrays: Any) -> list[np.ndarray]:
         has_halves = self.compiled.has_halves
@@ -90,8 +90,10 @@ class CompiledScan(Compound):
         assert self.run is not None
         if self.compiled.has_halves:
             grads = {n: widened(grad) for n, grad in grads.items()}
-        found = zip(self.run.backward(grads), self.split(arrays))
-        return [gradients.get(n) for gradients, part in found for n in range(len(part))]
+        found = self.run.backward(grads, len(arrays) + self.traced.draws)
+        if self.traced.draws:  # whose keys are inputs of the loop, but not of this operation
+            del found[len(self.compiled.xs) - self.traced.draws : len(self.compiled.xs)]
+        return found
 
     def carries_gradient(self, index: int) -> bool:
         return self.compiled.plan.differentiable[index]
