@@ -12,8 +12,9 @@ from collections.abc import Collection, Hashable, Iterable, Sequence
 from types import FunctionType
 from typing import Any
 
-from numpy import broadcast_to, ndarray
+from numpy import ndarray
 
+from tinygrad_seq import ops
 from tinygrad_seq.autograd.mode import thread
 from tinygrad_seq.autograd.nodes import FunctionNode, Variable, next_order, results_behind
 from tinygrad_seq.autograd.operation import Compound, Shape
@@ -97,8 +98,10 @@ def propagate(
                 grads = _through_compound(operation, inputs, siblings, release)
             elif arriving is None:
                 grads = (None,) * len(inputs)
-            elif result.value is None and operation.elementwise and _is_one_number(arriving):
-                grads = _from_one_number(operation, arriving, out, inputs)
+            elif result.value is None and operation.elementwise and _is_large(arriving):
+                grads = ops.bulk.backward(
+                    operation, arriving, result if out is None else out, inputs
+                )
             elif len(inputs) == 2:  # the usual cases are spelled out, because `*` is slow
                 grads = operation.backward(arriving, out, inputs[0], inputs[1])
             elif len(inputs) == 1:
@@ -160,20 +163,8 @@ def _as_tensors(node: FunctionNode, output: Variable) -> tuple[Any, Any]:
     return inputs, None if node.out is None else wrap(node.out, output)
 
 
-def _is_one_number(grad: Any) -> bool:
-    """Whether `grad` is one number repeated, as the gradient that comes from a sum is."""
-    return type(grad) is ndarray and not any(grad.strides)
-
-
-def _from_one_number(operation: Any, grad: Any, out: Any, inputs: Any) -> tuple[Any, ...]:
-    """Give an elementwise rule the number alone, which spares it passes over a large array."""
-
-    def repeated(each: Any) -> Any:
-        each = each() if type(each) is FunctionType else each
-        return each if each is None or each.shape == grad.shape else broadcast_to(each, grad.shape)
-
-    grads = operation.backward(grad.flat[0], out, *inputs)
-    return tuple([lambda g=g: repeated(g) for g in (grads if type(grads) is tuple else (grads,))])
+def _is_large(grad: Any) -> bool:
+    return type(grad) is ndarray and grad.size >= ops.bulk.LARGE
 
 
 def _fitted(grad: Any, variable: Variable) -> Any:

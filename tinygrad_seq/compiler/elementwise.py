@@ -32,13 +32,18 @@ def _minimum(a: Register, b: Register) -> Register:
     return (b != b).choose(b, a.at_most(b))
 
 
+def calls_pow(exponent: float) -> bool:
+    """Whether this power of a float is left to the C library."""
+    return abs(exponent) != 0.5 and (abs(exponent) > _MULTIPLIED_UP_TO or exponent % 1 != 0)
+
+
 def _power(operation: Any, x: Register) -> Register:
     exponent = operation.exponent
     if exponent == 0.5:
         return x.intrinsic("sqrt")
     if exponent == -0.5:  # unlike a root, this power takes −0 and −∞ for 0 and ∞
         return 1 / (x == -math.inf).choose(math.inf, x + 0).intrinsic("sqrt")
-    if _is_float(x) and (abs(exponent) > _MULTIPLIED_UP_TO or exponent % 1):
+    if _is_float(x) and calls_pow(exponent):
         return x.intrinsic("pow", exponent)
     base, result = 1 / x if exponent < 0 else x, None
     for bit in bin(int(abs(exponent)))[:1:-1]:

@@ -14,6 +14,7 @@ from tinygrad_seq.autograd.mode import thread
 from tinygrad_seq.autograd.operation import Keeps, Operation, Shape, apply
 from tinygrad_seq.autograd.tensor import Tensor
 from tinygrad_seq.native import memory
+from tinygrad_seq.native.scatter import add_rows
 from tinygrad_seq.ops.axes import one_axis
 from tinygrad_seq.ops.convert import Elementwise, as_tensor
 from tinygrad_seq.ops.shape import broadcast_to, moveaxis
@@ -100,12 +101,10 @@ class ScatterAdd(Operation):
     def forward(self, values: Any, index: Any) -> Any:
         leading, trailing = index.shape[: self.aligned], values.shape[index.ndim :]
         out = memory.zeros((*leading, self.size, *trailing), values.dtype)
-        # np.add.at is fast only in one dimension.
         groups, width = math.prod(leading), math.prod(trailing)
         if values.size:
             rows = np.arange(groups)[:, None] * self.size + index.reshape(groups, -1)
-            places = rows.reshape(-1, 1) * width + np.arange(width)
-            np.add.at(out.reshape(-1), places.reshape(-1), values.reshape(-1))
+            add_rows(out.reshape(-1, width), rows.reshape(-1), values.reshape(-1, width))
         return out
 
     def backward(self, grad: Any, out: Any, values: Any, index: Any) -> Any:

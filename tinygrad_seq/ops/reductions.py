@@ -13,14 +13,12 @@ import numpy as np
 from tinygrad_seq.autograd.operation import Keeps, Operation, Shape, apply
 from tinygrad_seq.autograd.tensor import Tensor
 from tinygrad_seq.ops.axes import integers, many_axes, one_axis
-from tinygrad_seq.ops.bulk import LARGE
+from tinygrad_seq.ops.bulk import LARGE, swept
 from tinygrad_seq.ops.convert import as_floating, as_tensor
 from tinygrad_seq.ops.elementary import exp, log, sqrt
 from tinygrad_seq.ops.gradient_flow import hold
 from tinygrad_seq.ops.selection import as_condition, where
 from tinygrad_seq.ops.shape import BroadcastTo
-
-_BLOCK = 256
 
 
 @dataclass(unsafe_hash=True, slots=True)
@@ -42,20 +40,19 @@ class Sum(Reduction):
 
     def forward(self, x: Any) -> Any:
         if x.size >= LARGE and len(self.axes) == x.ndim and x.dtype == np.float32:
-            total = np.float32(_blockwise_sum(x))
-            return total.reshape((1,) * x.ndim) if self.keepdims else total
+            total = swept(_itself, (x,), LARGE, summed=True)  # in float64
+            if total is not None:
+                return (
+                    np.float32(total).reshape((1,) * x.ndim) if self.keepdims else np.float32(total)
+                )
         return self.reduce(np.add, x)
 
     def backward(self, grad: Any, out: Any, x: Any) -> Any:
         return BroadcastTo(x.shape)(self.restore(grad, x) if grad.ndim else grad)
 
 
-def _blockwise_sum(x: np.ndarray) -> float:
-    """As accurate as NumPy's pairwise sum and faster: short vectorised sums, joined in float64."""
-    flat = x.ravel("K")
-    whole = flat.size - flat.size % _BLOCK
-    blocks = np.einsum("ij->i", flat[:whole].reshape(-1, _BLOCK))
-    return np.add.reduce(np.concatenate([blocks, flat[whole:]]), dtype=np.float64)
+def _itself(x: Any) -> Any:
+    return x
 
 
 class Extreme(Reduction):

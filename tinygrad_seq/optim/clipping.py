@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
+import operator
 from typing import Any
 
 import numpy as np
 
 from tinygrad_seq.autograd.tensor import wrap
 from tinygrad_seq.native import memory
+from tinygrad_seq.ops import bulk
 from tinygrad_seq.optim.optimizer import tensor_list
 
-_BLOCK = 1024  # short enough for a float32 sum to stay accurate
+_SWEPT_FROM = 1 << 13  # elements
 _TINY = 1e-12  # below this norm, float32 squares may have underflowed
 
 
@@ -38,11 +40,17 @@ def clip_grad_norm(
     scale = float(max_norm) / (norm + 1e-6)
     if not scale >= 1 and max_norm != math.inf:
         for tensor in tensors:
-            old = tensor._grad.array
-            factor = np.float64(scale) if scale < np.finfo(old.dtype).tiny.item() else scale
-            with np.errstate(invalid="ignore"):
-                tensor._grad = wrap(np.multiply(old, factor, memory.empty(old.shape, old.dtype)))
+            tensor._grad = wrap(_scaled(tensor._grad.array, scale))
     return np.float64(norm)
+
+
+def _scaled(array: Any, scale: float) -> Any:
+    if scale < np.finfo(array.dtype).tiny.item():  # so it would underflow in this dtype
+        factor: Any = np.float64(scale)
+    elif found := bulk.swept(operator.mul, (array, factor := array.dtype.type(scale)), bulk.LARGE):
+        return found[0]
+    with np.errstate(invalid="ignore"):
+        return np.multiply(array, factor, memory.empty(array.shape, array.dtype))
 
 
 def clip_grad_value(parameters: Any, clip_value: float) -> None:
@@ -72,11 +80,6 @@ def _norm(arrays: list[Any], order: float) -> float:
 
 
 def _sum_of_squares(array: Any) -> float:
-    # einsum, because np.dot would wake BLAS's threads, which then spin against ours.
-    flat = array.ravel("K").astype(np.promote_types(array.dtype, np.float32), copy=False)
-    whole = flat.size - flat.size % _BLOCK
-    blocks, rest = flat[:whole].reshape(-1, _BLOCK), flat[whole:]
-    total = float(np.einsum("i,i", rest, rest))
-    if whole:
-        total += float(np.einsum("ij,ij->i", blocks, blocks).sum(dtype=np.float64))
-    return total
+    total = bulk.swept(np.square, (array,), _SWEPT_FROM, summed=True)
+    # Not np.dot, which would wake BLAS's threads, and they then spin against ours.
+    return float(np.square(array, dtype=np.float64).sum()) if total is None else total

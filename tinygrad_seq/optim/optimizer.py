@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from tinygrad_seq.autograd.mode import override, thread
-from tinygrad_seq.autograd.tensor import Tensor, wrap
+from tinygrad_seq.autograd.tensor import Tensor
 from tinygrad_seq.ops import bulk
 from tinygrad_seq.saved_state import checked_arrays, require_names
 
@@ -18,6 +17,8 @@ from tinygrad_seq.saved_state import checked_arrays, require_names
 # hashable, and equal when they compute the same thing.
 Rule = Callable[..., tuple[Any, ...]]
 Group = dict[str, Any]
+
+_SWEPT_FROM = 1 << 12  # elements; a rule has many operations, so one pass pays early
 
 
 def tensor_list(owner: str, parameters: Any) -> list[Tensor]:
@@ -204,10 +205,22 @@ class Optimizer:
         return f"{type(self).__name__}({'; '.join(groups)})"
 
 
-def run_rule(rule: Rule, arrays: list[Any], scalars: dict[str, float]) -> tuple[Any, ...]:
+class _WithScalars(NamedTuple):
+    """A rule that takes its scalars by position, after the arrays."""
+
+    rule: Rule
+    names: tuple[str, ...]
+
+    def __call__(self, *operands: Any) -> tuple[Any, ...]:
+        count = len(operands) - len(self.names)
+        return self.rule(*operands[:count], **dict(zip(self.names, operands[count:])))
+
+
+def run_rule(rule: Rule, arrays: list[Any], scalars: dict[str, float]) -> Sequence[Any]:
     """Apply `rule` to a parameter, its gradient and its state: arrays of one shape and dtype."""
+    if arrays[0].size >= _SWEPT_FROM:
+        operands = [*arrays, *map(arrays[0].dtype.type, scalars.values())]
+        if found := bulk.swept(_WithScalars(rule, tuple(scalars)), operands, _SWEPT_FROM):
+            return found
     # NumPy's float64 scalars, unlike Python's floats, would widen a float32 parameter.
-    formula = functools.partial(rule, **{name: float(value) for name, value in scalars.items()})
-    if arrays[0].size < bulk.LARGE:
-        return formula(*arrays)
-    return tuple(each.array for each in bulk.by_elements(formula, list(map(wrap, arrays))))
+    return rule(*arrays, **{name: float(value) for name, value in scalars.items()})

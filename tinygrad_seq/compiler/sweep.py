@@ -1,0 +1,194 @@
+"""An elementwise formula on large arrays, in one threaded pass.
+
+NumPy would make a pass for each operation, on one thread. After a scan that is worse than it
+sounds: each core's cache holds its own rows of the output, and one thread has to fetch them all.
+So a (time, batch, ...) array is divided here as a scan divides it, by rows of the batch.
+
+Sizes are arguments of the code, so a formula is compiled once for all shapes.
+"""
+
+from __future__ import annotations
+
+import array
+from collections.abc import Hashable, Sequence
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tinygrad_seq.autograd.mode import override
+from tinygrad_seq.autograd.nodes import Variable as Unkept
+from tinygrad_seq.autograd.tensor import wrap
+from tinygrad_seq.compiler.costs import LIBRARY_CALL, element_cost
+from tinygrad_seq.compiler.elementwise import ELEMENTWISE, compute
+from tinygrad_seq.compiler.graph import Graph, Value
+from tinygrad_seq.compiler.plan import Recent
+from tinygrad_seq.compiler.trace import Traced, trace_step
+from tinygrad_seq.native import memory, threads, tiles
+from tinygrad_seq.native.ir import Function, Module, Variable
+from tinygrad_seq.native.jit import MachineCode
+from tinygrad_seq.native.target import Target, host
+from tinygrad_seq.native.values import INT, POINTER, Register, Type
+from tinygrad_seq.ops.bulk import Formula
+
+CACHED_FORMULAS = 256
+THREADED_FROM = 1 << 17  # elements times operations
+_LEAST_RUN = 128  # consecutive elements for one thread
+_DOUBLE = np.dtype(np.float64)
+
+
+class Reach(IntEnum):
+    """How much of the result one element of an operand serves."""
+
+    NONE = 0  # the graph did not keep this array, so the formula does not read it
+    ALL = 1
+    COLUMN = 2  # the same place in every slab, as a bias does
+    ELEMENT = 3
+
+
+class Division(NamedTuple):
+    """The start of the table of arguments. The operands' and results' addresses follow."""
+
+    slabs: Any
+    slab_size: Any
+    slab_parts: Any  # the threads share out the slabs,
+    inner_parts: Any  # or else each slab
+
+
+class Sweep:
+    def __init__(self, traced: Traced, reaches: Sequence[Reach], summed: bool) -> None:
+        graph = traced.step.graph()
+        self.dtypes = [each.dtype for each in graph.outputs]
+        self.operations = len(graph.nodes)
+        self.code = MachineCode(str(emit_sweep(traced, reaches, summed, host())))
+        self.entry = self.code.function("run", 2)
+
+
+def _suits(graph: Graph, reaches: Sequence[Reach]) -> bool:
+    """Whether each result is a new array of the full size, and quicker to make here."""
+    full = {value for value, reach in zip(graph.inputs, reaches) if reach is Reach.ELEMENT}
+    for node in graph.nodes:
+        if node.operation.name not in ELEMENTWISE or element_cost(node.operation) >= LIBRARY_CALL:
+            return False
+        if not full.isdisjoint(node.inputs):
+            full.add(node)
+    values = graph.inputs + graph.nodes
+    return full.issuperset(graph.outputs) and all(each.dtype.char in "fd?" for each in values)
+
+
+def emit_sweep(traced: Traced, reaches: Sequence[Reach], summed: bool, target: Target) -> Module:
+    """A module with the function `run(table, mailboxes)`."""
+    module = Module(target)
+    part = module.function("part", POINTER, INT)
+    _emit_part(part, traced, reaches, summed)
+    code = module.function("run", POINTER, POINTER)
+    table, mailboxes = code.parameters
+    parts = code.word(table, 2) * code.word(table, 3)
+    code.call(threads.fork_join_address(), [mailboxes, code.pointer_to(part), table, parts])
+    return module
+
+
+def _emit_part(code: Function, traced: Traced, reaches: Sequence[Reach], summed: bool) -> None:
+    (table, part), step, graph = code.parameters, traced.step, traced.step.graph()
+    fields = len(Division._fields)
+    given = Division(*[code.word(table, n) for n in range(fields)])
+    addresses = [code.word(table, fields + n, POINTER) for n in range(len(step.xs + step.ys))]
+    sizes = [each.dtype.itemsize for each in graph.inputs if each.dtype.kind == "f"]
+    lanes = code.module.target.vector_bytes // min(sizes, default=4)
+
+    def vector(value: Value) -> Type:
+        return Type.of(value.dtype, lanes)
+
+    known = {v: code.constant(vector(v), t.item()) for v, t in zip(step.consts, traced.consts)}
+    for value, reach, address in zip(step.xs, reaches, addresses):
+        if reach is Reach.ALL:
+            known[value] = code.load(vector(value).times(0), address).splat(lanes)
+    total = Variable(code.constant(Type.of(_DOUBLE, lanes), 0))
+
+    def body(slab: Register, column: Register, mask: Register | None) -> None:
+        position = slab * given.slab_size + column
+        for value, reach, address in zip(step.xs, reaches, addresses):
+            if reach >= Reach.COLUMN:
+                at = position if reach is Reach.ELEMENT else column
+                known[value] = code.load(vector(value), address + at * value.dtype.itemsize, mask)
+        for node in graph.nodes:
+            known[node] = compute(node.operation, *[known[each] for each in node.inputs])
+        for value, address in zip(step.ys, addresses[len(step.xs) :]):
+            if summed:
+                term = known[value] if mask is None else mask.choose(known[value], 0)
+                total.value += term.to(total.type)
+            else:
+                code.store(known[value], address + position * value.dtype.itemsize, mask)
+
+    slabs = tiles.share(given.slabs, part // given.inner_parts, given.slab_parts, 1)
+    first, last = tiles.share(given.slab_size, part % given.inner_parts, given.inner_parts, lanes)
+    whole = last - (last - first) % lanes
+    with code.loop(*slabs) as slab:
+        with code.loop(first, whole, lanes) as column:
+            body(slab, column, None)
+        with code.when(whole < last):
+            body(slab, whole, code.first_lanes(last - whole, lanes))
+    if summed:
+        lanes_total = sum([total.value.lane(n) for n in range(1, lanes)], total.value.lane(0))
+        code.store(lanes_total, addresses[-1] + part * _DOUBLE.itemsize)
+
+
+_sweeps = Recent(CACHED_FORMULAS)
+
+
+def _compile(
+    formula: Formula, operands: Sequence[Any], reaches: Sequence[Reach], summed: bool
+) -> Sweep | None:
+    def step(x: list[Any], _: Any) -> tuple[list[Any], list[Any]]:
+        result = formula(*x)
+        return list(result) if type(result) is tuple else [result], []
+
+    with override(recording=False, observers=(), journal=None, source=None, trace=None):
+        traced = trace_step(step, [wrap(np.zeros(1, each.dtype)) for each in operands], [])
+    graph = traced.step.graph()
+    has_work = summed or set(graph.outputs).isdisjoint(graph.inputs)
+    return Sweep(traced, reaches, summed) if has_work and _suits(graph, reaches) else None
+
+
+def _reach(operand: Any, shape: tuple[int, ...]) -> Reach | None:
+    if type(operand) is Unkept:
+        return Reach.NONE
+    if operand.size == 1 and operand.ndim <= len(shape):
+        return Reach.ALL
+    if operand.shape != shape[-operand.ndim :]:
+        return None
+    if operand.flags.c_contiguous:
+        return Reach.ELEMENT if operand.ndim == len(shape) else Reach.COLUMN
+    return None if any(operand.strides) else Reach.ALL
+
+
+def sweep(formula: Any, operands: Sequence[Any], shape: tuple[int, ...], summed: bool) -> Any:
+    """See `ops.bulk.swept`."""
+    key: list[Hashable] = [formula, summed]
+    columns, size, held = 0, 1, []
+    for operand in operands:
+        reach = _reach(operand, shape)
+        if reach is None or (reach is Reach.COLUMN and columns not in (0, operand.size)):
+            return None
+        columns = operand.size if reach is Reach.COLUMN else columns
+        size = operand.size if reach is Reach.ELEMENT else size
+        key += reach, operand.dtype
+        held.append(np.asarray(0 if reach is Reach.NONE else operand))
+    found = _sweeps.get(tuple(key))
+    if found is None:  # in a tuple, to remember a refusal too
+        reaches: Any = key[2::2]
+        found = _sweeps.put(tuple(key), (_compile(formula, operands, reaches, summed),))
+    (code,) = found
+    if code is None:
+        return None
+
+    parts = threads.get_num_threads() if size * (code.operations or 1) >= THREADED_FROM else 1
+    if columns:
+        division = size // columns, columns, parts, 1
+    else:
+        slabs = shape[0] if len(shape) > 2 and size >= shape[0] * parts * _LEAST_RUN else 1
+        division = slabs, size // slabs, 1, parts
+    results = [np.empty(parts)] if summed else [memory.empty(shape, each) for each in code.dtypes]
+    table = array.array("q", [*division, *map(memory.address, held + results)])
+    threads.call(code.entry, table.buffer_info()[0], parts)
+    return sum(results[0].tolist()) if summed else results
