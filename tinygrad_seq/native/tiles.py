@@ -22,6 +22,7 @@ from tinygrad_seq.native.values import INT, POINTER, Register, Type
 TILE_ROWS = 6
 DEPTH_BLOCK = 512  # so that a panel stays in the second-level cache
 ROW_BLOCK = 192  # and these rows of the left matrix with it
+UNPACKED_DEPTH_BLOCK = 96  # a panel whose rows lie apart must stay in the first-level cache
 _CHAINS = 8  # independent sums that it takes to hide the latency of multiply-add
 
 
@@ -43,6 +44,7 @@ class Multiplication(NamedTuple):
     columns: Any
     row_parts: Any = 1
     column_parts: Any = 1
+    depth_block: Any = DEPTH_BLOCK
 
 
 class Packing(NamedTuple):
@@ -175,11 +177,11 @@ def _emit_multiply(module: Module, vector: Type) -> None:
     # Past the first block of depth, the addend is the result so far.
     later = code.table(given._replace(addend_row=given.out_row))
     with (
-        code.loop(0, given.depth, DEPTH_BLOCK) as k,
+        code.loop(0, given.depth, given.depth_block) as k,
         code.loop(first_row, last_row, ROW_BLOCK) as block,
         code.loop(first_column, last_column, width) as column,
     ):
-        depth = (given.depth - k).at_most(DEPTH_BLOCK)
+        depth = (given.depth - k).at_most(given.depth_block)
         strides = (k == 0).choose(table, later)
         addends = (k == 0).choose(given.addend, given.out)
         addend_row = (k == 0).choose(given.addend_row, given.out_row)
