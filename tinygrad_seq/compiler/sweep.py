@@ -1,10 +1,7 @@
 """An elementwise formula on large arrays, in one threaded pass.
 
-NumPy would make a pass for each operation, on one thread. After a scan that is worse than it
-sounds: each core's cache holds its own rows of the output, and one thread has to fetch them all.
-So a (time, batch, ...) array is divided here as a scan divides it, by rows of the batch.
-
-Sizes are arguments of the code, so a formula is compiled once for all shapes.
+NumPy would make a pass for each operation, on one thread, into fresh memory. Sizes are arguments of
+the code, so a formula is compiled once for all shapes.
 """
 
 from __future__ import annotations
@@ -33,7 +30,6 @@ from tinygrad_seq.ops.bulk import Formula
 
 CACHED_FORMULAS = 256
 THREADED_FROM = 1 << 17  # elements times operations
-_LEAST_RUN = 128  # consecutive elements for one thread
 _DOUBLE = np.dtype(np.float64)
 
 
@@ -162,8 +158,23 @@ def _reach(operand: Any, shape: tuple[int, ...]) -> Reach | None:
     return None if any(operand.strides) else Reach.ALL
 
 
-def sweep(formula: Any, operands: Sequence[Any], shape: tuple[int, ...], summed: bool) -> Any:
+def sweep(formula: Any, operands: Sequence[Any], largest: np.ndarray, summed: bool) -> Any:
     """See `ops.bulk.swept`."""
+    if largest.flags.c_contiguous:
+        return _in_order(formula, operands, largest.shape, summed)
+    # It may be a transposed array, such as the output of a layer with `batch_first`.
+    axes = sorted(range(largest.ndim), key=lambda axis: -largest.strides[axis])
+    if any(type(each) is np.ndarray and 0 < each.ndim < len(axes) for each in operands):
+        axes.sort()
+    turned = [
+        each.transpose(axes) if type(each) is np.ndarray and each.ndim == len(axes) else each
+        for each in operands
+    ]
+    found = _in_order(formula, turned, largest.transpose(axes).shape, summed)
+    return [each.transpose(np.argsort(axes)) for each in found] if type(found) is list else found
+
+
+def _in_order(formula: Any, operands: Sequence[Any], shape: tuple[int, ...], summed: bool) -> Any:
     key: list[Hashable] = [formula, summed]
     columns, size, held = 0, 1, []
     for operand in operands:
@@ -183,11 +194,7 @@ def sweep(formula: Any, operands: Sequence[Any], shape: tuple[int, ...], summed:
         return None
 
     parts = threads.get_num_threads() if size * (code.operations or 1) >= THREADED_FROM else 1
-    if columns:
-        division = size // columns, columns, parts, 1
-    else:
-        slabs = shape[0] if len(shape) > 2 and size >= shape[0] * parts * _LEAST_RUN else 1
-        division = slabs, size // slabs, 1, parts
+    division = (size // columns, columns, parts, 1) if columns else (1, size, 1, parts)
     results = [np.empty(parts)] if summed else [memory.empty(shape, each) for each in code.dtypes]
     table = array.array("q", [*division, *map(memory.address, held + results)])
     threads.call(code.entry, table.buffer_info()[0], parts)

@@ -25,8 +25,8 @@ Formula = Callable[..., Any]
 
 # `accelerator(formula, tensors, leading, width)` returns the formula's result, or None to decline.
 accelerator: Callable[[Formula, Sequence[Tensor], int, int | None], Any] | None = None
-# `sweeper(formula, operands, shape, summed)` likewise.
-sweeper: Callable[[Any, Sequence[Any], tuple[int, ...], bool], Any] | None = None
+# `sweeper(formula, operands, largest, summed)` likewise.
+sweeper: Callable[[Any, Sequence[Any], np.ndarray, bool], Any] | None = None
 
 
 def by_rows(formula: Formula, tensors: Sequence[Tensor], leading: int) -> Any:
@@ -58,15 +58,15 @@ def swept(formula: Any, operands: Sequence[Any], least: int, summed: bool = Fals
     The result is a list of arrays or, if `summed`, the total of the one array, as a Python float.
     The formula is traced only once, so it must be hashable and depend on its operands alone.
     """
-    size, shape = 0, ()
-    for operand in operands:
-        if getattr(operand, "size", 0) > size:
-            size, shape = operand.size, operand.shape
-    if size < least or sweeper is None:
+    size, largest = least, None
+    for operand in operands:  # a repeated number says nothing of the order in memory
+        if type(operand) is np.ndarray and operand.size >= size and any(operand.strides):
+            size, largest = operand.size, operand
+    if largest is None or sweeper is None:
         return None
     if not (target.compiles_by_default() and target.available()):
         return None
-    return sweeper(formula, operands, shape, summed)
+    return sweeper(formula, operands, largest, summed)
 
 
 def forward(operation: Any, arrays: Sequence[Any]) -> Any:
