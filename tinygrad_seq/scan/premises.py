@@ -1,289 +1,130 @@
-"""Everything that a step's trace can depend on, so that it can be checked in place of tracing.
+"""Checking quickly that names and containers still lead to the same objects.
 
-Python does the same again if it starts from the same objects and calls nothing with a state of its
-own. So we note each object that the step can reach, and insist that every one is of a kind that is
-known to be harmless. `purity` gives an unknown thing the benefit of the doubt, because it must let
-the step compile. This never does: the only price of giving up is a trace at every call.
+A premise must not keep the user's objects alive, so it holds only their ids. An id could pass to a
+new object, but only after the old one has died, and that ends the premises.
 """
 
 from __future__ import annotations
 
-import abc
-import builtins
-import collections
 import functools
-import math
-import operator
-import typing
 import weakref
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable
 from itertools import chain
-from types import (
-    CodeType,
-    FunctionType,
-    MemberDescriptorType,
-    MethodType,
-    ModuleType,
-    SimpleNamespace,
-)
+from operator import call
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from tinygrad_seq.autograd.tensor import Tensor
-from tinygrad_seq.scan.reading import is_library, lineage, mentions, with_nested
-from tinygrad_seq.scan.watches import MISSING
 
 MAX_REFERENCES = 2_000  # checking more would take about as long as tracing
-MAX_ARRAY_BYTES = 1 << 18
+CONSTANTS = {bool, int, float, complex, str, bytes, range, type(None), type(...), object}
+
+Reader = Callable[[], Iterable[Any]]
 
 
 class Unknowable(Exception):
-    """The step reaches something that could change unseen."""
+    """The step depends on something that could change unseen."""
 
 
-class Inert:
-    """Marks an object that no step reads, though it may hang on something that a step reaches."""
-
-    __slots__ = ()
-
-
-_CONSTANT = {bool, int, float, complex, str, bytes, range, type(None), type(...), object}
-_CONSTANT |= {MemberDescriptorType, type(collections.namedtuple("Pair", "a").a)}  # type: ignore[attr-defined]
-_PURE_KINDS = (np.ufunc, type(np.concatenate), np.number, np.bool_, np.dtype, Inert)
-_PURE_BUILTINS = (
-    *("abs", "all", "any", "bool", "dict", "divmod", "enumerate", "float", "int", "isinstance"),
-    *("len", "list", "map", "max", "min", "pow", "range", "reversed", "round", "slice", "sorted"),
-    *("sum", "super", "tuple", "zip"),
-)
-_PURE = [
-    *(getattr(builtins, name) for name in _PURE_BUILTINS),
-    *filter(callable, vars(math).values()),
-    *(np.arange, np.asarray, np.eye, np.finfo, np.full, np.ndarray, np.ones, np.tri, np.zeros),
-    tuple.__new__,  # which named tuples are made with
-]
-_PURE_IDS = set(map(id, _PURE))
-_PURE_BASES = (object, tuple, SimpleNamespace, abc.ABC, typing.Generic)
-# Code that depends only on its arguments, the thread's mode and the values of tensors.
-_TRUSTED = tuple(
-    f"tinygrad_seq.{name}"
-    for name in ("ops.", "nn.", "cells.", "tree", "autograd.mode", "autograd.function")
-)
-# These lead behind a tensor's shape and dtype, or into the call stack.
-_PRYING = {"array", "node", "variable", "name", "grad", "_grad", "zero_grad", "is_leaf"}
-_PRYING |= {"gi_frame", "f_back", "mro", "ctypes", "flags", "base", "strides"}
-_CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
+def require(condition: Any) -> None:
+    """Give up on reusing a trace, unless `condition` is true."""
+    if not condition:
+        raise Unknowable
 
 
-def _is_special(name: str) -> bool:
-    return name.startswith("__") and name.endswith("__")
+def items_of(container: Any) -> tuple[Any, ...] | None:
+    """The class and contents of a container. None for anything else."""
+    kind = type(container)
+    if kind is list:
+        return (kind, *container)
+    if kind is dict:
+        return (kind, *container, *container.values())
+    if kind is SimpleNamespace:
+        return kind, vars(container)
+    return (kind, *tuple.__iter__(container)) if issubclass(kind, tuple) else None
 
 
-class Premises:
-    """What `step` can reach, as it is now. Raises `Unknowable` unless that is all of it.
+def _unpacked(read: Reader) -> list[Any]:
+    """What `read` gives, and all that is in the containers among it."""
+    found = list(read())
+    for each in found:  # which grows meanwhile
+        if type(each) not in CONSTANTS and (items := items_of(each)):
+            found += (Unknowable, *items)  # the first marks where another container starts
+            require(len(found) < MAX_REFERENCES)
+    return found
 
-    Attributes:
-        tensors: the tensors among it. What they hold is left to the caller to check.
-    """
 
-    def __init__(self, step: Any) -> None:
-        walk = _Walk(step)
-        self.tensors, self._arrays = walk.tensors, walk.arrays
-        self._readers, self._read = walk.readers, walk.read
-        self._views, self._items = walk.views, list(chain.from_iterable(walk.viewed))
-        self._sizes, self._contents = list(map(len, walk.viewed)), walk.contents
-
-    def hold(self) -> bool:
-        """Whether every name and container still leads to the very same objects."""
-        try:
-            return (
-                all(map(operator.is_, map(operator.call, self._readers), self._read))
-                and list(map(len, self._views)) == self._sizes
-                and all(map(operator.is_, chain.from_iterable(self._views), self._items))
-                and list(map(_contents, self._arrays)) == self._contents
-            )
-        except (ReferenceError, RuntimeError, ValueError):  # something was deleted or resized
-            return False
+def _can_lead_on(each: Any) -> bool:
+    """Whether this is a container that could change, or keep something of size alive."""
+    is_constant = type(each) is tuple and CONSTANTS.issuperset(map(type, each))
+    return not is_constant and items_of(each) is not None
 
 
 def _contents(array: np.ndarray) -> tuple[Any, ...]:
     return array.shape, array.dtype, array.tobytes()
 
 
-class _Walk:
-    """Follows all that an instance or a container holds, and what code names elsewhere."""
+class Premises:
+    """Things that were so when they were noted.
 
-    def __init__(self, step: Any) -> None:
-        self.step = step
-        self.readers: list[Callable[[], Any]] = []
-        self.read: list[Any] = []  # what each reader gave
-        self.views: list[Collection[Any]] = []
-        self.viewed: list[list[Any]] = []  # what each view showed
-        self.arrays: list[np.ndarray] = []
-        self.contents: list[tuple[Any, ...]] = []
-        self.tensors: list[Tensor] = []
-        self.mentioned: set[str] = set()  # by the user's code
-        self.hooks: set[str] = {"hidden_size"}  # what our own code may look up on a user's class
-        self.classes: dict[type, set[str]] = {}  # each with the names that were followed
-        self.modules: dict[ModuleType, set[str]] = {}
-        self.pending: list[Any] = []
+    Attributes:
+        tensors: weak references to the tensors among them. What those hold is not checked here.
+    """
 
-        seen: dict[int, Any] = {}
-        self.visit(step)
-        while self.pending or self.follow_names():
-            each = self.pending.pop()
-            self.require(each is not step and len(seen) < MAX_REFERENCES)
-            if id(each) not in seen:
-                seen[id(each)] = each
-                self.visit(each)
-        self.require(len(self.read) + sum(map(len, self.viewed)) < MAX_REFERENCES)
+    def __init__(self) -> None:
+        self.tensors: list[weakref.ref[Tensor]] = []
+        self._readers: list[Reader] = []
+        self._ids: list[int] = []  # of all that the readers gave
+        self._kept: list[Any] = []
+        self._views: list[Collection[Any]] = []
+        self._viewed: list[list[Any]] = []
+        self._arrays: list[tuple[Any, tuple[Any, ...]]] = []
+        self._on_death = functools.partial(Premises._end, weakref.ref(self))
 
     @staticmethod
-    def require(condition: bool) -> None:
-        if not condition:
-            raise Unknowable
+    def _end(reference: weakref.ref[Premises], dead: Any) -> None:
+        if (self := reference()) is not None:
+            self._ids.append(0)  # which is nothing's id
+            self._readers, self._kept, self._views, self._arrays = [], [], [], []
 
-    def note(self, read: Callable[..., Any], *arguments: Any) -> Any:
-        self.readers.append(functools.partial(read, *arguments))
-        self.read.append(self.readers[-1]())
-        return self.read[-1]
-
-    def note_items(self, *views: Collection[Any]) -> list[Any]:
-        self.require(max(map(len, views)) < MAX_REFERENCES)
-        self.views += views
-        self.viewed += map(list, views)
-        return list(chain.from_iterable(self.viewed[-len(views) :]))
-
-    def note_mapping(self, mapping: Mapping[Any, Any]) -> list[Any]:
-        return self.note_items(mapping.keys(), mapping.values())
-
-    def visit(self, each: Any) -> None:
-        kind = type(each)
-        if kind in _CONSTANT or issubclass(kind, _PURE_KINDS) or id(each) in _PURE_IDS:
-            return
-        if issubclass(kind, Tensor):
-            self.require(kind.__module__.startswith("tinygrad_seq."))
-            self.tensors.append(each)
-        elif kind is np.ndarray:
-            self.require(each.dtype.kind in "biuf" and each.nbytes <= MAX_ARRAY_BYTES)
-            self.arrays.append(each)
-            self.contents.append(_contents(each))
-        elif kind in _PARTS:
-            self.pending += [getattr(each, name) for name in _PARTS[kind]]
-        elif kind is list:
-            self.pending += self.note_items(each)
-        elif kind is dict:
-            self.pending += self.note_mapping(each)
-        elif kind is FunctionType:
-            self.function(each)
-        elif kind is ModuleType:
-            self.module(each)
-        elif issubclass(kind, type):
-            self.named_class(each)
-        else:
-            self.instance(each)
-
-    def function(self, function: Any) -> None:
-        code, space = function.__code__, function.__globals__
-        for name, cell in zip(code.co_freevars, function.__closure__ or ()):
-            if name != "__class__":  # which only serves `super()`
-                try:
-                    self.pending.append(self.note(getattr, cell, "cell_contents"))
-                except ValueError:  # it is not set yet
-                    raise Unknowable from None
-        home = str(space.get("__name__"))
-        if home.startswith(_TRUSTED) or home == "collections":
-            return
-        self.require(not is_library(home))
-        self.read_code(code)
-        for name in mentions(code).globals:
-            value = self.note(space.get, name, MISSING)
-            self.pending.append(vars(builtins).get(name) if value is MISSING else value)
-        if function is self.step:  # it will hold these premises, so they must not hold it
-            self.require(all(isinstance(each, Inert) for each in vars(function).values()))
-            function = weakref.proxy(function)
-        else:
-            self.pending += self.note_mapping(self.note(vars, function))
-        self.note(getattr, function, "__code__")  # which reloading replaces
-        self.pending += [
-            self.note(getattr, function, n) for n in ("__defaults__", "__kwdefaults__")
-        ]
-
-    def read_code(self, code: CodeType) -> None:
-        names = {name for each in with_nested(code) for name in each.co_names}
-        self.require(not mentions(code).imports and names.isdisjoint(_PRYING))
-        self.require(set(filter(_is_special, names)) <= {"__init__", "__call__"})
-        self.mentioned |= names
-
-    def module(self, module: ModuleType) -> None:
-        name = str(vars(module).get("__name__"))
-        is_known = module in (np, math) or name.partition(".")[0] == "tinygrad_seq"
-        self.require(is_known or not (is_library(name) or "__getattr__" in vars(module)))
-        self.modules[module] = set()
-
-    def named_class(self, kind: type) -> None:
-        """A class that the step may make an instance of."""
-        is_plain = kind.__module__ in ("builtins", "numpy") or kind.__module__.startswith(
-            "tinygrad"
+    def keep(self, each: Any) -> Any:
+        """Make sure of an object's id. Return a stand-in for it, a weak one if possible."""
+        self._kept.append(
+            weakref.proxy(each, self._on_death) if type(each).__weakrefoffset__ else each
         )
-        if not (is_plain and issubclass(kind, (Exception, np.generic, Tensor))):
-            for base in self.bases(kind):
-                self.pending += map(vars(base).get, _CONSTRUCTORS)
+        return self._kept[-1]
 
-    def instance(self, instance: Any) -> None:
-        kind: type = type(instance)
-        if isinstance(instance, tuple):
-            self.require(tuple.__len__(instance) < MAX_REFERENCES)
-            self.pending += tuple.__iter__(instance)
-        if kind is tuple:
-            return
-        self.bases(self.note(type, instance))
-        if kind.__dictoffset__:
-            self.pending += self.note_mapping(self.note(vars, instance))
-        for slot in lineage(kind).slots:
-            self.pending.append(self.note(getattr, instance, slot.__name__, MISSING))
+    def note(self, read: Callable[..., Iterable[Any]], *arguments: Any, deep: bool = True) -> None:
+        """`read(*arguments)` must give the same objects; if `deep`, inside containers too."""
+        reader: Reader = functools.partial(read, *arguments) if arguments else read
+        if deep := deep and any(map(_can_lead_on, reader())):
+            # Containers have no weak references, so they are found anew each time.
+            reader = functools.partial(_unpacked, reader)
+        self._readers.append(reader)
+        for each in reader():
+            self._ids.append(id(each))
+            if not (deep and _can_lead_on(each)):
+                self.keep(each)
+        require(len(self._ids) < MAX_REFERENCES)
 
-    def bases(self, kind: type) -> list[type]:
-        """Note a class and its bases. Return those that can change."""
-        self.require(type(kind) in (type, abc.ABCMeta))
-        users, names, _, _ = lineage(kind)
-        self.hooks |= names
-        bases = [base for base in self.note(getattr, kind, "__mro__") if base not in _PURE_BASES]
-        for base in bases:
-            if base not in users:
-                self.require(base.__module__.startswith(_TRUSTED))
-                self.hooks.update(vars(base))
-            if base not in self.classes:
-                self.classes[base] = {*_CONSTRUCTORS, "__repr__"}
-                self.note_mapping(vars(base))
-        return bases
+    def note_equal(self, view: Collection[Any]) -> None:
+        """`view` must show equal objects. That is quicker, and enough for names and functions."""
+        self._views.append(view)
+        self._viewed.append(list(view))
 
-    def follow_names(self) -> bool:
-        """Queue the members of classes and modules that code may use. Return whether any are."""
-        for kind, followed in self.classes.items():
-            for name, member in vars(kind).items():
-                if _is_special(name):  # Python calls these by itself
-                    is_used = callable(member) or isinstance(member, (property, classmethod))
-                else:
-                    is_used = name in self.mentioned or name in self.hooks
-                if is_used and name not in followed:
-                    followed.add(name)
-                    self.pending.append(member)
-        for module, followed in self.modules.items():
-            space, listed = vars(module), dir(module)
-            for name in self.mentioned - followed:
-                self.require(name in space or name not in listed)  # or else it loads on first use
-                if name in space or not is_library(space["__name__"]):
-                    self.pending.append(self.note(space.get, name, MISSING))
-            followed |= self.mentioned
-        return bool(self.pending)
+    def note_array(self, array: np.ndarray) -> None:
+        """`array` must hold the same numbers."""
+        self._arrays.append((self.keep(array), _contents(array)))
 
-
-# Immutable things, with the attributes that hold their parts.
-_PARTS: dict[type, tuple[str, ...]] = {
-    MethodType: ("__func__", "__self__"),
-    functools.partial: ("func", "args", "keywords"),
-    staticmethod: ("__func__",),
-    property: ("fget", "fset"),
-    slice: ("start", "stop", "step"),
-}
+    def hold(self) -> bool:
+        """Whether all is as it was."""
+        try:
+            return (
+                list(map(id, chain.from_iterable(map(call, self._readers)))) == self._ids
+                and list(map(list, self._views)) == self._viewed
+                and (not self._arrays or all(_contents(a) == was for a, was in self._arrays))
+            )
+        except Exception:  # something was deleted or resized, or cannot be compared
+            return False

@@ -86,6 +86,62 @@ def mentions(code: CodeType) -> Mentions:
     return Mentions(frozenset(names), tuple(dict.fromkeys(used)), tuple(imports))
 
 
+class Uses(NamedTuple):
+    """What code looks up on its way to a result, the functions nested in it included."""
+
+    globals: set[tuple[str, ...]]  # each with the attributes that follow it: ("np", "pi")
+    variables: set[tuple[str, ...]]  # likewise, those of closures
+    attributes: set[str]  # of anything else
+    is_plain: bool  # it imports nothing, makes and matches no class, and catches no exception
+
+
+@functools.lru_cache(maxsize=4096)
+def uses(code: CodeType) -> Uses:
+    """Unlike `mentions`, this leaves out what only serves to raise an error."""
+    instructions = list(dis.get_instructions(code))
+    is_plain = code.co_name != "__exit__" and not any(
+        each.opname in ("IMPORT_NAME", "LOAD_BUILD_CLASS", "MATCH_CLASS")
+        or (each.opname == "PUSH_EXC_INFO" and after.opname != "WITH_EXCEPT_START")
+        for each, after in itertools.pairwise(instructions)
+    )
+    paths: dict[str, list[list[str]]] = {"GLOBAL": [], "DEREF": []}
+    path: list[str] | None = None  # the one that the last instruction was part of
+    attributes, inner = set(), []
+    for each in _not_raising(instructions):
+        action, _, place = each.opname.partition("_")
+        before, path = None if each.is_jump_target else path, None
+        if each.opname == "EXTENDED_ARG":
+            path = before
+        elif before and each.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            (path := before).append(each.argval)
+        elif place in paths:
+            paths[place].append([each.argval])
+            path = paths[place][-1] if action == "LOAD" else None
+        elif each.opcode in dis.hasname:
+            attributes.add(each.argval)
+        elif isinstance(each.argval, CodeType):
+            inner.append(uses(each.argval))
+    return Uses(
+        set(map(tuple, paths["GLOBAL"])).union(*[each.globals for each in inner]),
+        set(map(tuple, paths["DEREF"])).union(*[each.variables for each in inner]),
+        attributes.union(*[each.attributes for each in inner]),
+        is_plain and all(each.is_plain for each in inner),
+    )
+
+
+def _not_raising(instructions: list[dis.Instruction]) -> list[dis.Instruction]:
+    """The instructions from which there is a way that does not end in `raise`."""
+    raising, raises = set(), False
+    for each in reversed(instructions):
+        if each.opcode in dis.hasjrel:
+            raises = each.argval in raising and (raises or each.opname == "JUMP_FORWARD")
+        elif each.opname.startswith(("RAISE", "RERAISE", "RETURN", "YIELD")):
+            raises = each.opname == "RAISE_VARARGS"
+        if raises:
+            raising.add(each.offset)
+    return [each for each in instructions if each.offset not in raising]
+
+
 def with_nested(code: CodeType) -> list[CodeType]:
     """`code`, and that of the functions defined in it."""
     inner = [each for each in code.co_consts if isinstance(each, CodeType)]
