@@ -8,9 +8,11 @@ that its worker has not started, so no result depends on a worker being there.
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import operator
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -26,6 +28,7 @@ from tinygrad_seq.native.values import BOOL, INT, INT32, POINTER, Register
 
 MAX_THREADS = 256
 WATCH_SECONDS = 500e-6
+_ROUNDS_PER_YIELD = 512  # some microseconds
 
 # A mailbox is a state, a task and its arguments, on cache lines of its own. Mailbox 0 belongs to
 # the caller, and its state says whether a call is under way.
@@ -68,7 +71,21 @@ def _set_state(code: Function, mailbox: Register, state: int) -> None:
     code.do(f"store atomic i64 {state}, {mailbox} release, align 8")
 
 
-def _pause(code: Function) -> None:
+@functools.cache
+def _yield_address() -> int:
+    """The system's function that offers this thread's core to another."""
+    if sys.platform == "win32":
+        function = ctypes.windll.kernel32.SwitchToThread
+    else:
+        function = ctypes.CDLL(None).sched_yield
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+def _pause(code: Function, rounds: Variable) -> None:
+    """One round of waiting. On a busy machine, the thread waited for may need this very core."""
+    rounds.value += 1
+    with code.when(rounds.value % _ROUNDS_PER_YIELD == 0):
+        code.call(_yield_address(), [])
     if code.module.target.is_x86:
         code.call("llvm.x86.sse2.pause", [])
     elif code.module.target.is_arm:
@@ -102,19 +119,20 @@ def emit_team(target: Target) -> Module:
         with code.loop(1, parts) as part:
             _run_if_posted(code, mailboxes + part * _MAILBOX_BYTES, part)
         with code.loop(1, parts) as part:
-            mailbox = mailboxes + part * _MAILBOX_BYTES
+            mailbox, rounds = mailboxes + part * _MAILBOX_BYTES, Variable(code.integer(0))
             with code.as_long_as(lambda: _state(code, mailbox) != _IDLE):
-                _pause(code)
+                _pause(code, rounds)
 
     code = module.function("watch", POINTER, INT, INT)
     mailboxes, part, patience = code.parameters
     mailbox = mailboxes + part * _MAILBOX_BYTES
     left = Variable(patience)  # rounds, which count only while no call is under way
+    rounds = Variable(code.integer(0))
     with code.as_long_as(lambda: left.value > 0):
         with code.when(_state(code, mailbox) == _POSTED):
             _run_if_posted(code, mailbox, part)
-            left.value = patience
-        _pause(code)
+            left.value, rounds.value = patience, code.integer(0)
+        _pause(code, rounds)
         left.value = left.value - (_state(code, mailboxes) == _IDLE).to(INT)
     return module
 
