@@ -39,7 +39,7 @@ def backward(y: Tensor, grad: Any, retain_graph: bool, create_graph: bool) -> No
         elif owner._grad is not None:
             gradient = owner._grad.array + gradient
         # A fresh handle each, so that changing one tensor's `.grad` leaves the others alone.
-        owner._grad = _handle(gradient, owner.dtype)
+        owner._grad = _handle(gradient, owner.array.dtype)
 
 
 def grad(y: Any, wrt: Any, grad: Any = None, create_graph: bool = False) -> Any:
@@ -143,12 +143,12 @@ def _blocks(out: Tensor, xs: list[Tensor], batched: bool, create_graph: bool) ->
 
 def _seed(y: Tensor, grad: Any, create_graph: bool) -> Any:
     if grad is None:
-        if y.size != 1:
+        if (array := y.array).size != 1:
             raise ValueError(
                 f"a gradient starts from a scalar, but this tensor has shape {y.shape}. Reduce it "
                 "with .sum() or .mean(), or pass grad= with that shape."
             )
-        ones = np.ones(y.shape, y.dtype) if y.shape else y.dtype.type(1)
+        ones = np.ones(array.shape, array.dtype) if array.shape else array.dtype.type(1)
         return wrap(ones) if create_graph else ones
     seed = ops.as_tensor(grad, y.dtype)
     if seed.shape != y.shape:

@@ -144,18 +144,16 @@ def apply_compound(operation: Compound, inputs: Sequence[Tensor]) -> list[Tensor
     """Like `apply`, for an operation with several results."""
     mode = thread.mode
     arrays = [tensor.array for tensor in inputs]
-    outs = operation.forward(*arrays)
     results = []
     node = None
-    for index, out in enumerate(outs):
+    for index, out in enumerate(operation.forward(*arrays)):
         if not operation.carries_gradient(index):
             results.append(wrap(out))
             continue
         if node is None:
-            variables = [tensor.variable() for tensor in inputs]
-            source = mode.source or caller()
+            variables = [tensor.node or tensor.variable() for tensor in inputs]
+            source = mode.source or caller(3)
             node = FunctionNode(operation, variables, arrays, None, source, mode.scope)
-            _let_go(node, arrays)
         results.append(wrap(out, Variable(out, node, True, index)))
     return results
 

@@ -195,6 +195,8 @@ class Tensor(ArrayMethods, Exits):
 
     def _augmented(self, result: Tensor, operand: Any) -> Tensor:
         """`+=` and its kin update a parameter under no_grad, and otherwise only rebind."""
+        if thread.mode.journal is not None:  # what happens below depends on `.grad`
+            thread.mode.journal.on_read(self)
         node = self.node
         trainable = node is not None and node.requires_grad and node.owner is not None
         frozen_parameter = type(self) not in (Tensor, WeakTensor)

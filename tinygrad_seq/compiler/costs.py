@@ -13,7 +13,7 @@ _COSTS = {
         4: "divide sqrt sum max min gather",
         10: "exp expm1 sigmoid tanh cumsum argmax",
         16: "log log1p uniform",
-        30: "softplus logaddexp",
+        20: "softplus logaddexp",
         LIBRARY_CALL: "sin cos erfc tensor_power remainder floor_divide",
     }.items()
     for name in names.split()

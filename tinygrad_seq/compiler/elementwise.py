@@ -70,7 +70,7 @@ def _divmod(a: Register, b: Register) -> tuple[Register, Register]:
 
 
 def _softplus_of_negative(distance: Register) -> Register:
-    return vector_math.log1p(vector_math.exp(-_abs(distance)))
+    return vector_math.log1p_of_fraction(vector_math.exp(-_abs(distance)))
 
 
 def _logaddexp(a: Register, b: Register) -> Register:

@@ -64,7 +64,7 @@ _types: dict[tuple[Any, ...], ValueType] = {}
 
 
 def result_type(operation: Operation, inputs: Sequence[Value]) -> ValueType:
-    """The shape and dtype of an operation's result. Every call of a scan asks, so it is cached."""
+    """The shape and dtype of an operation's result. Every trace asks, so it is cached."""
     key = (operation, *[each.type for each in inputs])
     found = _types.get(key)
     if found is None:

@@ -19,6 +19,7 @@ class _Format(NamedTuple):
     bias: int
     exp_terms: int  # for |r| ≤ ln(2) / 2
     log_terms: int  # for |s| ≤ 3 − 2√2
+    wide_log_terms: int  # for |s| ≤ 1/3
 
     @property
     def overflow(self) -> float:
@@ -31,7 +32,7 @@ class _Format(NamedTuple):
         return (self.fraction_bits + 4) * math.log(2)
 
 
-_FORMATS = {32: _Format(23, 127, 7, 4), 64: _Format(52, 1023, 13, 10)}
+_FORMATS = {32: _Format(23, 127, 7, 4, 7), 64: _Format(52, 1023, 13, 10, 16)}
 
 
 def _ln2_parts(format: _Format) -> tuple[float, float]:
@@ -96,8 +97,21 @@ def tanh(x: Register) -> Register:
     return (grown / (grown + 2)).intrinsic("copysign", x)
 
 
+def _log1p_series(f: Register, terms: int) -> Register:
+    """With s = f / (f + 2), log(1 + f) = 2 (s + s³/3 + s⁵/5 + ...)."""
+    s = f / (f + 2)
+    z = s * s
+    tail = z * _polynomial(z, [2 / (2 * k + 1) for k in range(1, terms + 1)])
+    return s.times_plus(tail - f, f)  # 2s = f − sf, which keeps the leading term exact
+
+
+def log1p_of_fraction(f: Register) -> Register:
+    """log(1 + f), for f from 0 to 1. That needs no reduction, and has no special cases."""
+    return _log1p_series(f, _FORMATS[f.type.bits].wide_log_terms)
+
+
 def log(x: Register) -> Register:
-    """With x = 2ᵉ m and s = (m − 1) / (m + 1), log m = 2 (s + s³/3 + s⁵/5 + ...)."""
+    """With x = 2ᵉ m, log x = e ln 2 + log m."""
     format = _FORMATS[x.type.bits]
     digits = format.fraction_bits
     subnormal = x < 2.0 ** (1 - format.bias)
@@ -107,10 +121,7 @@ def log(x: Register) -> Register:
     f = (bits - (exponent << digits)).bits_as("f") - 1
     e = exponent.to(Type("i", 32)).to(x.type) - subnormal.choose(x.like(digits), 0)
 
-    s = f / (f + 2)
-    z = s * s
-    tail = z * _polynomial(z, [2 / (2 * k + 1) for k in range(1, format.log_terms + 1)])
-    log_m = s.times_plus(tail - f, f)  # 2s = f − sf, which keeps the leading term exact
+    log_m = _log1p_series(f, format.log_terms)
     short, rest = _ln2_parts(format)
     result = e.times_plus(short, e.times_plus(rest, log_m))
     special = (x == 0).choose(-math.inf, (x < 0).choose(math.nan, x))

@@ -40,6 +40,8 @@ def cast(values: Any, dtype: np.dtype | None) -> Any:
 
     A list of lists of plain numbers is one array.
     """
+    if type(values) is Tensor and values.array.dtype is dtype:
+        return values
     if isinstance(values, (Tensor, np.ndarray)):
         kind = values.dtype.kind
         return ops.as_tensor(values, dtype if kind == "f" else None) if kind in "fbiu" else values

@@ -199,6 +199,8 @@ def parameter_dtype(module: Module) -> np.dtype | None:
     """The dtype of a module's parameters, or None if it has none."""
     # Every call of a layer asks, and one is nearly always within two attributes of the top.
     for value in module.__dict__.values():
+        if type(value) in _PLAIN:
+            continue
         for inner in value.__dict__.values() if isinstance(value, Module) else (value,):
             if isinstance(inner, Parameter):
                 return inner.array.dtype

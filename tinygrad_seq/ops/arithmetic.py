@@ -186,7 +186,8 @@ def power(x: Any, exponent: Any) -> Tensor:
     if not isinstance(exponent, (int, float)) or exponent != exponent:
         return apply(TENSOR_POWER, promote(x, exponent, True))
     x = as_tensor(x)
-    if x.dtype.kind not in "iu" or isinstance(exponent, float) or exponent < 0:
+    kind = x.array.dtype.kind
+    if kind == "b" or (kind != "f" and (isinstance(exponent, float) or exponent < 0)):
         x = as_floating(x)
     return apply(Power(exponent), (x,))
 

@@ -125,7 +125,7 @@ def promote(a: Any, b: Any, floating: bool = False) -> Sequence[Tensor]:
 def _constant(number: Any, partner: Any) -> Tensor:
     """`number` in its partner's dtype. Beside an array, a 0-d array is faster than a scalar."""
     dtype = partner.dtype
-    return wrap(np.array(number, dtype) if type(partner) is np.ndarray else dtype.type(number))
+    return wrap(dtype.type(number) if isinstance(partner, np.generic) else np.array(number, dtype))
 
 
 def promote_all(values: Sequence[Any], floating: bool = False) -> list[Tensor]:

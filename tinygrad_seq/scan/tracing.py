@@ -19,8 +19,7 @@ from tinygrad_seq.scan.arguments import Step
 from tinygrad_seq.scan.purity import Snapshot
 from tinygrad_seq.scan.watches import Change
 
-# Every call traces again, so that a changed attribute or parameter never meets stale code. What
-# is cached is everything after that, by the trace's structure. Each batch size has an entry, but
+# All that follows a trace is cached by the trace's structure. Each batch size has an entry, but
 # they share a plan, and only the compiler's smaller cache keeps its machine code alive.
 _compiled = Recent(4 * CACHED_STEPS)
 
