@@ -16,7 +16,7 @@ from numpy import ndarray
 
 from tinygrad_seq import ops
 from tinygrad_seq.autograd.mode import thread
-from tinygrad_seq.autograd.nodes import FunctionNode, Variable, next_order, results_behind
+from tinygrad_seq.autograd.nodes import LARGE, FunctionNode, Variable, next_order, results_behind
 from tinygrad_seq.autograd.operation import Compound, Shape
 from tinygrad_seq.autograd.tensor import Tensor, wrap
 
@@ -98,7 +98,12 @@ def propagate(
                 grads = _through_compound(operation, inputs, siblings, release)
             elif arriving is None:
                 grads = (None,) * len(inputs)
-            elif result.value is None and operation.elementwise and _is_large(arriving):
+            elif (
+                result.value is None
+                and not on_tensors
+                and arriving.size >= LARGE
+                and operation.elementwise
+            ):
                 grads = ops.bulk.backward(
                     operation, arriving, result if out is None else out, inputs
                 )
@@ -161,10 +166,6 @@ def _as_tensors(node: FunctionNode, output: Variable) -> tuple[Any, Any]:
     pairs = zip(node.arrays or (), node.inputs)
     inputs = [kept if kept is variable else wrap(kept, variable) for kept, variable in pairs]
     return inputs, None if node.out is None else wrap(node.out, output)
-
-
-def _is_large(grad: Any) -> bool:
-    return type(grad) is ndarray and grad.size >= ops.bulk.LARGE
 
 
 def _fitted(grad: Any, variable: Variable) -> Any:

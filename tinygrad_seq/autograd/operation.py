@@ -10,7 +10,7 @@ import numpy as np
 
 from tinygrad_seq import ops
 from tinygrad_seq.autograd.mode import thread
-from tinygrad_seq.autograd.nodes import FunctionNode, Variable
+from tinygrad_seq.autograd.nodes import LARGE, FunctionNode, Variable
 from tinygrad_seq.autograd.place import caller
 from tinygrad_seq.autograd.placeholder import Placeholder
 from tinygrad_seq.autograd.tensor import Tensor, WeakTensor, wrap
@@ -97,31 +97,34 @@ def apply(operation: Operation, inputs: Sequence[Tensor]) -> Tensor:
     mode = thread.mode
     arrays = []
     variables: list[Any] = []
-    needs_gradient, are_small = False, True
+    needs_gradient = has_constants = False
     for tensor in inputs:
         arrays.append(tensor.array)
         variables.append(variable := tensor.node)
-        if variable is None or variable.value is None:  # a constant may be small too
-            are_small = False
-        if variable is not None and variable.requires_grad:
+        if variable is None:
+            has_constants = True
+        elif variable.requires_grad:
             needs_gradient = mode.recording
 
+    first, last = arrays[0], arrays[-1]
     try:
         if mode.trace is not None and (out := mode.trace.intercept(operation, inputs, mode)):
             needs_gradient &= out.trace.recorded
-        elif not are_small and operation.elementwise:
+        elif first.size + last.size >= LARGE and operation.elementwise:
             out = ops.bulk.forward(operation, arrays)
-        elif len(arrays) == 2:  # the usual case is spelled out, because `*` is slow
-            out = operation.forward(arrays[0], arrays[1])
-        else:
+        elif len(arrays) > 2:  # the usual cases are spelled out, because `*` is slow
             out = operation.forward(*arrays)
+        else:
+            out = operation.forward(first, last) if len(arrays) == 2 else operation.forward(first)
     except (ValueError, TypeError, AttributeError):
         _explain_failure(operation, arrays)
         raise
 
     if needs_gradient and operation.differentiable and out.dtype.kind == "f":
-        if not are_small:  # constants get their variable nodes only now
-            variables = list(map(Tensor.variable, inputs))
+        if has_constants:  # which get their variable nodes only now
+            variables.clear()
+            for tensor in inputs:
+                variables.append(tensor.node or tensor.variable())
         node = FunctionNode(operation, variables, arrays, out, mode.source or caller(3), mode.scope)
         variable = Variable(out, node, True)
         # A small elementwise operation has nothing to gain from letting go.

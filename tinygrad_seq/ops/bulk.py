@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tinygrad_seq.autograd.nodes import LARGE as LARGE
 from tinygrad_seq.autograd.tensor import Tensor
 from tinygrad_seq.native import target
 
-LARGE = 1 << 15  # elements
-LARGE_FOR_ONE_OPERATION = 1 << 17
+LARGE_FOR_ONE_OPERATION = 4 * LARGE
 
 # Takes tensors, and returns one tensor or a tuple of them. It is pure, and closes over nothing that
 # needs a gradient.
@@ -71,11 +71,8 @@ def swept(formula: Any, operands: Sequence[Any], least: int, summed: bool = Fals
 
 def forward(operation: Any, arrays: Sequence[Any]) -> Any:
     """`operation.forward(*arrays)`, for an elementwise operation."""
-    for array in arrays:
-        if array.size >= LARGE_FOR_ONE_OPERATION:
-            found = swept(operation, arrays, LARGE_FOR_ONE_OPERATION)
-            return found[0] if found else operation.forward(*arrays)
-    return operation.forward(*arrays)
+    found = swept(operation, arrays, LARGE_FOR_ONE_OPERATION)
+    return found[0] if found else operation.forward(*arrays)
 
 
 class _Gradient(NamedTuple):
