@@ -14,7 +14,7 @@ from unittest import mock
 
 import numpy as np
 
-from tinygrad_seq.compiler import program
+from tinygrad_seq.compiler import program, sweep
 from tinygrad_seq.native import memory, product
 from tinygrad_seq.native.jit import MachineCode, keep_forever
 
@@ -157,6 +157,7 @@ def guarded(side):
             mock.patch.object(memory, "Lease", _ExactLease),
             mock.patch.object(memory, "aligned", np.empty),
             mock.patch.object(program, "array", SimpleNamespace(array=_Table)),
+            mock.patch.object(sweep, "array", SimpleNamespace(array=_Table)),
             mock.patch.object(product, "array", SimpleNamespace(array=_Table)),
         ):
             yield

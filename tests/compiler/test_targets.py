@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 import tinygrad_seq as ts
-from tinygrad_seq.compiler import plan, program
+from tinygrad_seq.compiler import plan, program, sweep
+from tinygrad_seq.compiler.trace import trace_step
 from tinygrad_seq.native import jit, threads, tiles
 from tinygrad_seq.native.target import Target
 from tinygrad_seq.scan import tracing
@@ -58,6 +59,13 @@ def test_the_loops_of_an_lstm(target, monkeypatch):
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_the_product(target, dtype):
     assert "fmla" in assembly(str(tiles.emit_product(target, np.dtype(dtype))), target)
+
+
+@pytest.mark.parametrize("summed", [False, True])
+def test_a_sweep(target, summed):
+    traced = trace_step(lambda x, _: ([ts.tanh(x[0] + x[1])], []), [ts.ones(1), ts.ones(1)], [])
+    module = sweep.emit_sweep(traced, [sweep.Reach.ELEMENT, sweep.Reach.COLUMN], summed, target)
+    assert "fmla" in assembly(str(module), target)
 
 
 def test_the_thread_team(target):

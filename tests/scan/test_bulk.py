@@ -5,7 +5,7 @@ import pytest
 
 import tinygrad_seq as ts
 from tinygrad_seq import nn, optim
-from tinygrad_seq.ops import bulk
+from tinygrad_seq.ops import bulk, sweeps
 
 RANDOM = np.random.default_rng(0)
 LOGITS = RANDOM.normal(size=(37, 19, 67)) * 5
@@ -29,6 +29,7 @@ LOSSES = {
 def both_ways(compute, monkeypatch):
     compiled = compute()
     monkeypatch.setattr(bulk, "accelerator", None)
+    monkeypatch.setattr(sweeps, "sweeper", None)
     return zip(compiled, compute(), strict=True)
 
 
@@ -89,6 +90,25 @@ def test_optimiser_updates(make, shape, monkeypatch):
 
     for compiled, plain in both_ways(compute, monkeypatch):
         np.testing.assert_array_equal(compiled, plain)
+
+
+def test_a_user_s_rule_may_close_over_what_changes():
+    class Signs(optim.Optimizer):
+        def rule(self, group):
+            return self.update, ()
+
+        def update(self, p, g):
+            return (p - self.lr * np.sign(g),)
+
+        def scalars(self, group, step, fresh):
+            return {}
+
+    parameter = nn.Parameter(np.zeros((256, 256)))
+    parameter.grad = np.ones(parameter.shape)
+    optimizer = Signs([parameter], lr=1.0)
+    for optimizer.lr in (1.0, 2.0, 4.0):
+        optimizer.step()
+    assert (parameter.numpy() == -7).all()
 
 
 def test_half_precision_is_left_to_numpy(monkeypatch):

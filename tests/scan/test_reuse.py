@@ -535,6 +535,20 @@ def test_a_layer_that_cannot_be_recorded_is_freed(name, traces, no_gc):
     assert reference() is None
 
 
+def test_a_misplaced_update_of_a_parameter_is_still_refused():
+    def equation(cell, h):
+        U = cell.U
+        U += 1.0
+        return h @ U
+
+    layer = layer_of(equation)
+    for _ in range(4):
+        ys = layer(XS)[0]
+    ys.sum().backward()
+    with pytest.raises(RuntimeError, match="looks like a parameter update"):
+        layer(XS)
+
+
 def test_a_layer_its_output_and_its_context_are_freed(traces, no_gc):
     layer = nn.Recurrent(cells.AttentionDecoderCell(3, 4, 5))
     for _ in range(3):

@@ -104,7 +104,7 @@ def propagate(
                 and arriving.size >= LARGE
                 and operation.elementwise
             ):
-                grads = ops.bulk.backward(
+                grads = ops.sweeps.backward(
                     operation, arriving, result if out is None else out, inputs
                 )
             elif len(inputs) == 2:  # the usual cases are spelled out, because `*` is slow

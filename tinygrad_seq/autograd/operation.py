@@ -111,7 +111,7 @@ def apply(operation: Operation, inputs: Sequence[Tensor]) -> Tensor:
         if mode.trace is not None and (out := mode.trace.intercept(operation, inputs, mode)):
             needs_gradient &= out.trace.recorded
         elif first.size + last.size >= LARGE and operation.elementwise:
-            out = ops.bulk.forward(operation, arrays)
+            out = ops.sweeps.forward(operation, arrays)
         elif len(arrays) > 2:  # the usual cases are spelled out, because `*` is slow
             out = operation.forward(*arrays)
         else:

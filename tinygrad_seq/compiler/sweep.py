@@ -159,7 +159,7 @@ def _reach(operand: Any, shape: tuple[int, ...]) -> Reach | None:
 
 
 def sweep(formula: Any, operands: Sequence[Any], largest: np.ndarray, summed: bool) -> Any:
-    """See `ops.bulk.swept`."""
+    """See `ops.sweeps.swept`."""
     if largest.flags.c_contiguous:
         return _in_order(formula, operands, largest.shape, summed)
     # It may be a transposed array, such as the output of a layer with `batch_first`.

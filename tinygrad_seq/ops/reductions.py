@@ -10,15 +10,16 @@ from typing import Any
 
 import numpy as np
 
+from tinygrad_seq.autograd.nodes import LARGE
 from tinygrad_seq.autograd.operation import Keeps, Operation, Shape, apply
 from tinygrad_seq.autograd.tensor import Tensor
 from tinygrad_seq.ops.axes import integers, many_axes, one_axis
-from tinygrad_seq.ops.bulk import LARGE, swept
 from tinygrad_seq.ops.convert import as_floating, as_tensor
 from tinygrad_seq.ops.elementary import exp, log, sqrt
 from tinygrad_seq.ops.gradient_flow import hold
 from tinygrad_seq.ops.selection import as_condition, where
 from tinygrad_seq.ops.shape import BroadcastTo
+from tinygrad_seq.ops.sweeps import swept
 
 
 @dataclass(unsafe_hash=True, slots=True)
@@ -42,9 +43,8 @@ class Sum(Reduction):
         if x.size >= LARGE and len(self.axes) == x.ndim and x.dtype == np.float32:
             total = swept(_itself, (x,), LARGE, summed=True)  # in float64
             if total is not None:
-                return (
-                    np.float32(total).reshape((1,) * x.ndim) if self.keepdims else np.float32(total)
-                )
+                total = np.float32(total)
+                return total.reshape((1,) * x.ndim) if self.keepdims else total
         return self.reduce(np.add, x)
 
     def backward(self, grad: Any, out: Any, x: Any) -> Any:

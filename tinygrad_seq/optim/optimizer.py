@@ -2,23 +2,31 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from tinygrad_seq.autograd.mode import override, thread
-from tinygrad_seq.autograd.tensor import Tensor
-from tinygrad_seq.ops import bulk
+from tinygrad_seq.autograd.nodes import LARGE
+from tinygrad_seq.autograd.tensor import Tensor, wrap
+from tinygrad_seq.ops.bulk import by_elements
+from tinygrad_seq.ops.sweeps import swept
 from tinygrad_seq.saved_state import checked_arrays, require_names
 
 # `rule(parameter, gradient, *state, **scalars)` returns `(parameter, *state)`. It is pure and
-# elementwise, works on arrays and on Tensors alike, and never branches on a scalar. Rules are
-# hashable, and equal when they compute the same thing.
+# elementwise, works on arrays and on Tensors alike, and never branches on a scalar.
 Rule = Callable[..., tuple[Any, ...]]
 Group = dict[str, Any]
 
 _SWEPT_FROM = 1 << 12  # elements; a rule has many operations, so one pass pays early
+
+
+class FixedRule:
+    """A rule that is hashable, and equal to those that compute the same. It is traced only once."""
+
+    __slots__ = ()
 
 
 def tensor_list(owner: str, parameters: Any) -> list[Tensor]:
@@ -218,9 +226,12 @@ class _WithScalars(NamedTuple):
 
 def run_rule(rule: Rule, arrays: list[Any], scalars: dict[str, float]) -> Sequence[Any]:
     """Apply `rule` to a parameter, its gradient and its state: arrays of one shape and dtype."""
-    if arrays[0].size >= _SWEPT_FROM:
+    if isinstance(rule, FixedRule) and arrays[0].size >= _SWEPT_FROM:
         operands = [*arrays, *map(arrays[0].dtype.type, scalars.values())]
-        if found := bulk.swept(_WithScalars(rule, tuple(scalars)), operands, _SWEPT_FROM):
+        if found := swept(_WithScalars(rule, tuple(scalars)), operands, _SWEPT_FROM):
             return found
     # NumPy's float64 scalars, unlike Python's floats, would widen a float32 parameter.
-    return rule(*arrays, **{name: float(value) for name, value in scalars.items()})
+    formula = functools.partial(rule, **{name: float(value) for name, value in scalars.items()})
+    if arrays[0].size < LARGE:
+        return formula(*arrays)
+    return [each.array for each in by_elements(formula, list(map(wrap, arrays)))]

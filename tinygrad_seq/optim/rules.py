@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_seq.optim.optimizer import Group, Optimizer, Rule
+from tinygrad_seq.optim.optimizer import FixedRule, Group, Optimizer, Rule
 
 
 @dataclass(frozen=True, slots=True)
-class _Rule:
+class _Rule(FixedRule):
     maximize: bool
     penalised: bool
 
