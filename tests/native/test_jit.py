@@ -5,7 +5,8 @@ import threading
 
 import pytest
 
-from tinygrad_seq.native.jit import MachineCode, compiling
+from tinygrad_seq.native.jit import MachineCode
+from tinygrad_seq.native.lock import compiling
 
 
 def test_code_in_a_reference_cycle_is_freed():

@@ -20,7 +20,7 @@ from tinygrad_seq.compiler.schedule import Work
 from tinygrad_seq.compiler.trace import Traced
 from tinygrad_seq.compiler.views import Buffer, Space, temporary
 from tinygrad_seq.errors import CompileError
-from tinygrad_seq.native.jit import compiling
+from tinygrad_seq.native.lock import compiling
 from tinygrad_seq.native.target import supports
 
 CACHED_STEPS = 128

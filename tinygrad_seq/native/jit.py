@@ -3,23 +3,13 @@
 from __future__ import annotations
 
 import ctypes
-import os
-import threading
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+from tinygrad_seq.native.lock import compiling
 from tinygrad_seq.native.target import Target, host
-
-# Held while code is made or freed. A fork waits for it, so that no child finds LLVM half-way.
-compiling = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=compiling.acquire,
-        after_in_parent=compiling.release,
-        after_in_child=compiling.release,
-    )
 
 
 def prepare(module: Any, target: Target) -> Any:
@@ -68,13 +58,13 @@ class MachineCode:
     """A compiled module. Its functions are valid for as long as this object lives."""
 
     def __init__(self, text: str) -> None:
-        import llvmlite.binding as llvm
-
         # A context must outlive what was made in it. Left to itself, the collector of reference
         # cycles would close the context first, and the engine would then free its module twice.
         parts = ExitStack()
         weakref.finalize(self, _free, parts).atexit = False
         with compiling:
+            import llvmlite.binding as llvm
+
             # A context of its own, since a context keeps every constant that it has seen.
             context = parts.enter_context(llvm.create_context())
             module = parts.enter_context(llvm.parse_assembly(text, context))

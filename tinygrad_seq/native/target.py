@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tinygrad_seq.native.lock import compiling
+
 
 class Target(NamedTuple):
     triple: str
@@ -49,13 +51,15 @@ def supports(dtype: np.dtype) -> bool:
 @functools.cache
 def host() -> Target:
     """This machine. On x86, `TINYGRAD_SEQ_VECTOR_BITS` (256 or 128) stands in for an older one."""
-    import llvmlite.binding as llvm
+    with compiling:
+        import llvmlite.binding as llvm
 
-    try:
-        features = llvm.get_host_cpu_features()
-    except RuntimeError:  # LLVM cannot tell on some systems; the CPU's name then decides
-        features = llvm.FeatureMap()
-    target = Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features.flatten(), 16, 32)
+        try:
+            features = llvm.get_host_cpu_features()
+        except RuntimeError:  # LLVM cannot tell on some systems; the CPU's name then decides
+            features = llvm.FeatureMap()
+        triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
+    target = Target(triple, cpu, features.flatten(), 16, 32)
     if not target.is_x86:
         return target
 
