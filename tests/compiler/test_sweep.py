@@ -169,3 +169,13 @@ def test_hoisted_work_has_the_same_bits_traced_and_reused():
 
     first, *later = [ts.scan(step, None, ts.ones((2, 400)), 2)[0].numpy() for _ in range(4)]
     np.testing.assert_array_equal(later, [first] * 3)
+
+
+def test_numpy_still_raises_when_it_is_set_to():
+    x = ts.zeros(SHAPE, requires_grad=True)
+    with np.errstate(divide="raise"):
+        with pytest.raises(FloatingPointError):
+            ts.log(x)
+        total = ts.sqrt(x).sum()
+        with pytest.raises(FloatingPointError):
+            total.backward()

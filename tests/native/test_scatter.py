@@ -7,7 +7,7 @@ from tinygrad_seq.native.scatter import NATIVE_FROM, add_rows
 
 @pytest.mark.parametrize("side", SIDES)
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, np.float16])
-@pytest.mark.parametrize("width", [1, 19, 128])
+@pytest.mark.parametrize("width", [1, 2, 19, 128])
 def test_repeated_rows_add_up_in_order(width, dtype, side):
     random, count = np.random.default_rng(0), NATIVE_FROM // width + 3
     with guarded(side):

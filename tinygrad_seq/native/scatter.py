@@ -32,7 +32,7 @@ def _routine(dtype: np.dtype) -> Callable[..., None]:
 def add_rows(table: np.ndarray, rows: np.ndarray, values: np.ndarray) -> None:
     """`table[rows[n]] += values[n]` for each n in turn, on a C-ordered matrix. Rows may repeat."""
     count, width = values.shape
-    is_large = values.size >= NATIVE_FROM and table.dtype.char in "fd"
+    is_large = values.size >= NATIVE_FROM and width > 1 and table.dtype.char in "fd"
     if is_large and target.available() and rows.min() >= 0 and rows.max() < len(table):
         arrays = table, np.ascontiguousarray(rows, np.int64), memory.contiguous(values)
         _routine(table.dtype)(*map(memory.address, arrays), count, width)

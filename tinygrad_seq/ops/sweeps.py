@@ -33,6 +33,8 @@ def swept(formula: Any, operands: Sequence[Any], least: int, summed: bool = Fals
         return None
     if not (target.compiles_by_default() and target.available()):
         return None
+    if "raise" in np.geterr().values():  # which only NumPy's own loops do
+        return None
     return sweeper(formula, operands, largest, summed)
 
 
