@@ -621,3 +621,19 @@ def assert_agrees_at_each_call(recipe, traces):
                 found += ts.grad(loss, wrt) if loss.requires_grad else map(ts.zeros_like, wrt)
             results.append({n: each.numpy() for n, each in enumerate(found)})
         assert_agree(*results, random_scan.TOLERANCES["float64"])
+
+
+@pytest.mark.parametrize("churn", ["attribute", "batch"])
+def test_recordings_that_do_not_pay_become_rare(churn, traces, monkeypatch):
+    made, premises_of = [], reuse.premises_of
+    monkeypatch.setattr(reuse, "premises_of", lambda *a: made.append(1) or premises_of(*a))
+    layer = layer_of(lambda c, h: c.gain * h)
+    for n in range(200):
+        if churn == "attribute":
+            layer.cell.gain = 1 / (n + 1)
+        for _ in range(3):
+            layer(XS if churn == "attribute" else np.ones((4, 2 + n % 40, 3)))
+    assert len(made) <= 2 * reuse.MAX_RECORDINGS
+    for _ in range(600):  # once it settles, it is reused again
+        layer(XS)
+    assert is_reused(lambda: layer(XS), traces)

@@ -142,10 +142,10 @@ def _not_raising(instructions: list[dis.Instruction]) -> list[dis.Instruction]:
     return [each for each in instructions if each.offset not in raising]
 
 
-def with_nested(code: CodeType) -> list[CodeType]:
+def _with_nested(code: CodeType) -> list[CodeType]:
     """`code`, and that of the functions defined in it."""
     inner = [each for each in code.co_consts if isinstance(each, CodeType)]
-    return [code, *itertools.chain.from_iterable(map(with_nested, inner))]
+    return [code, *itertools.chain.from_iterable(map(_with_nested, inner))]
 
 
 def first_use(codes: list[CodeType], names: set[str]) -> Source | None:
@@ -153,7 +153,7 @@ def first_use(codes: list[CodeType], names: set[str]) -> Source | None:
     uses = [
         (not each.opname.startswith("STORE"), depth, line_of(use := (code, each.offset)), use)
         for depth, outer in enumerate(codes)
-        for code in with_nested(outer)
+        for code in _with_nested(outer)
         for each in dis.get_instructions(code)
         if each.opname.startswith(("LOAD", "STORE")) and isinstance(each.argval, str)
         if each.argval in names and each.opname != "LOAD_CLOSURE"

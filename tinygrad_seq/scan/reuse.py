@@ -24,6 +24,10 @@ from tinygrad_seq.scan.recording import Recording, kinds
 from tinygrad_seq.scan.tracing import compiled_step
 
 MAX_RECORDINGS = 16  # for one step: one for each batch size and mode
+# Recording costs several traces, so a step must earn it. Otherwise one that changes every few
+# calls, or has many batch sizes, would be slower than with no reuse at all. In traced calls:
+_PRICE, _REUSE_EARNS = 128, 32
+_MAX_CREDIT = MAX_RECORDINGS * _PRICE
 _ATTRIBUTE = "__recordings__"
 _PLAIN = (bool, int, float, str, type(None))
 
@@ -45,11 +49,12 @@ class History:
 class Recordings(Inert):
     """The recordings of one step. A copy or a pickle of this is empty."""
 
-    __slots__ = ("histories", "owner")
+    __slots__ = ("credit", "histories", "owner")
 
     def __init__(self) -> None:
         self.owner: Hashable = None  # which step they are of
         self.histories: dict[Hashable, History] = {}
+        self.credit = _MAX_CREDIT
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Recordings, ()
@@ -61,6 +66,13 @@ class Recordings(Inert):
                 self.owner, self.histories = owner, {}
             found = self.histories[owner, kind_of_call] = History()
         return found
+
+    def pay(self) -> bool:
+        """Take the price of one recording from the credit, if there is enough."""
+        if self.credit < _PRICE:
+            return False
+        self.credit = min(self.credit, _MAX_CREDIT) - _PRICE
+        return True
 
 
 def kept_in(recordings: Recordings | None, method: Any, keywords: dict[str, Any]) -> Any:
@@ -116,11 +128,13 @@ def reused_or_traced(call: Scan) -> tuple[Traced, Compiled, list[Tensor]]:
     recording = history.recording
     if recording is not None and (traced := recording.again(given)):
         history.misses, flat.y_structure = 0, recording.y_structure
+        recordings.credit += _REUSE_EARNS
         return traced, recording.compiled, call.state
 
     history.misses, history.recording = history.misses + 1, None
+    recordings.credit += 1
     traced, compiled, state = compiled_step(call.step, flat.step, call.xs, call.state)
-    if history.is_due() and state is call.state:
+    if history.is_due() and state is call.state and recordings.pay():
         with contextlib.suppress(Unknowable):
             # The step also reaches the classes of its arguments, such as a named tuple's methods.
             classes = (flat.x_structure, flat.state_structure, *map(type, given))
