@@ -304,3 +304,55 @@ def test_second_derivatives_do_not_read_what_an_empty_row_closes_over():
     of_w, of_memory = ts.grad(first.sum(), [w, memory])
     assert of_w.tolist() == [2, 4, 6]
     np.testing.assert_allclose(of_memory.numpy().T, [2 * w.numpy(), np.zeros(3)])
+
+
+def rooted(w, signs):
+    """A step with an infinite derivative at a state of zero, and a share for each row."""
+
+    def step(x, h):
+        h = w * ts.sqrt(signs * x) + w * ts.sqrt(h)
+        return h, h
+
+    return step
+
+
+@pytest.mark.parametrize("lengths", [[3, 1, 2], [1, 0, 3], [0, 1, 1]])
+def test_a_short_row_is_not_differentiated_at_its_initial_state(lengths):
+    w, signs = ts.tensor([0.5, 2], requires_grad=True), np.array([[1.0], [-1], [1]])
+    xs, state = signs * (1 + abs(normal(3, 3, 2))), np.zeros((3, 2))
+
+    def loss(rows=slice(None), length=3, **options):
+        ys, _ = ts.scan(rooted(w, signs[rows]), xs[:length, rows], state[rows], **options)
+        return (ys**2).sum()
+
+    def second(total):
+        return ts.grad(ts.grad(total, w, create_graph=True).sum(), w).numpy()
+
+    alone = sum(loss([row], length, compile=False) for row, length in enumerate(lengths) if length)
+    np.testing.assert_allclose(second(loss(lengths=lengths, compile=True)), second(alone))
+
+    # The plain loop needs an empty row's share to suit the step that it borrows.
+    signs[np.equal(lengths, 0)] = signs[np.flatnonzero(lengths)[0]]
+    with ts.detect_anomaly():
+        found = ts.grad(loss(lengths=lengths), w)
+    np.testing.assert_allclose(found.numpy(), ts.grad(alone, w).numpy())
+
+
+def test_an_anomaly_in_a_short_row_is_reported_once_it_reaches_a_weight():
+    class Normalised(ts.Function):
+        def forward(self, x):
+            return x
+
+        def backward(self, grad, out, x):
+            return grad / abs(grad)
+
+    w = leaf(2)
+    ys, _ = ts.scan(
+        lambda x, h: (Normalised()(x * w), h),
+        np.ones((2, 2, 2)),
+        np.zeros(2),
+        lengths=[2, 1],
+        compile=False,
+    )
+    with pytest.raises(FloatingPointError, match="multiply gave"), ts.detect_anomaly():
+        ys.sum().backward()

@@ -79,6 +79,14 @@ class Loop:
         self.reverse = reverse
         self.mask = mask  # a (time, batch) boolean array, or None
 
+    def restarting(self) -> Any:
+        """Like the mask, where a row is padded and has no step to repeat but a first one.
+
+        A derivative may be infinite at the initial state, if that needs no gradient. The repeat is
+        differentiated all the same, along with the other rows.
+        """
+        return ~self.mask & (self.mask.sum(axis=0) < 2)
+
 
 class Scope:
     """One call of a module, or one time step of a loop, inside its `parent`."""

@@ -118,15 +118,28 @@ class _Detector(Observer):
             "Its derivative is infinite or too large there. Keep its input away from that point, "
             "with an epsilon or ts.clip; discarding the result is not enough, as 0 × ∞ is NaN."
         )
-        for verb, grads, advice in (("received", arriving, given), ("gave", leaving, made)):
-            for grad in grads:
+        sides = ("received", outputs, arriving, given), ("gave", node.inputs, leaving, made)
+        for verb, variables, grads, advice in sides:
+            for variable, grad in zip(variables, grads):
                 array = grad.array if isinstance(grad, Tensor) else grad
-                if not _is_finite(array):
+                if not (_is_finite(array) or _is_finite(array := _counted(array, variable, node))):
                     spot = _spot(array, _first(~np.isfinite(array)))
                     raise AnomalyError(
                         f"{node.name} {verb} a gradient of {spot} in the backward pass"
                         f"{_place(node.source, node.scope)}\n{advice}"
                     )
+
+
+def _counted(grad: Any, variable: Variable, node: FunctionNode) -> Any:
+    """`grad` without the rows that are restarting, as long as it stays inside their time step."""
+    made_in = variable.creator.scope if variable.creator else None
+    if node.scope is None or made_in is None:
+        return grad
+    for scope in set(node.scope.outward()) & set(made_in.outward()):
+        loop = scope.loop
+        if loop and loop.mask is not None and grad.shape[:1] == loop.mask.shape[1:]:
+            grad = np.where(loop.restarting()[scope.step], 0, grad.T).T
+    return grad
 
 
 def _is_finite(value: Any) -> bool:

@@ -25,14 +25,16 @@ from tinygrad_seq.scan.arguments import Scan, Step
 from tinygrad_seq.scan.loop import run_loop, running_order
 from tinygrad_seq.scan.padding import (
     Pair,
+    borrowed,
     first_state,
     repeated_inputs,
     require_batch_axis,
     with_padding,
-    without_empty_rows,
 )
 from tinygrad_seq.scan.reuse import reused_or_traced
 from tinygrad_seq.scan.tracing import compiled_step
+
+Keys = Callable[[], list[Tensor]]  # gives the keys of one time step's random draws
 
 
 class CompiledScan(Compound):
@@ -107,24 +109,37 @@ class CompiledScan(Compound):
             return [wrap(each[scope.step]) for each in self.keys]
 
         xs, state, consts = self.split(inputs)
+        step = replayed(self.traced, consts, keys)
+        if self.loop.mask is not None and not self.pads_itself:
+            step = self._borrowing(step, consts, keys)
         with override(scope=self.scope):
-            step = replayed(self.traced, self._for_every_row(consts), keys)
             ys, state = run_loop(step, xs, state, self.loop, pad=not self.pads_itself)
         return ys + state
 
-    def _for_every_row(self, consts: list[Tensor]) -> list[Tensor]:
-        """The plain loop runs the empty rows, whose own share of the consts may be anything."""
+    def _borrowing(self, step: Step, consts: list[Tensor], keys: Keys) -> Step:
+        """`step`, such that a padded row with nothing safe to repeat runs another row's step.
+
+        That takes the other row's share of the consts too, which the plain loop cannot tell apart.
+        """
         mask, uses = self.loop.mask, self.compiled.rows.consts
-        if mask is None or mask.any(axis=0).all():
-            return consts
-        roles, consts = Counter(n for n, _ in uses), consts.copy()
-        for n, axis in uses:
-            if axis is not None and roles[n] == 1:  # in another role, real rows read all of it
-                consts[n] = without_empty_rows(consts[n], axis, mask)
-        return consts
+        roles = Counter(n for n, _ in uses)
+        by_row = {n: axis for n, axis in uses if axis is not None}
+        axes = {n: axis for n, axis in by_row.items() if roles[n] == 1}
+        # In another role, real rows read all of a const. A row's own step then suits it better.
+        owning = ~self.loop.restarting() if axes == by_row else mask | mask.any(axis=0)
+
+        def borrowing(x: list[Tensor], state: list[Tensor]) -> Pair:
+            scope: Any = thread.mode.scope
+            if (own := owning[scope.step]).all():
+                return step(x, state)
+            x, state = ([borrowed(each, 0, own) for each in part] for part in (x, state))
+            filled = [borrowed(c, axes[n], own) if n in axes else c for n, c in enumerate(consts)]
+            return replayed(self.traced, filled, keys)(x, state)
+
+        return borrowing
 
 
-def replayed(traced: Traced, consts: list[Tensor], keys: Callable[[], list[Tensor]]) -> Step:
+def replayed(traced: Traced, consts: list[Tensor], keys: Keys) -> Step:
     """A step that applies the traced operations again, under their own lines, names and modules."""
     graph = traced.step.graph()
 

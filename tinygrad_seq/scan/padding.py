@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -66,7 +66,7 @@ def halves(parts: list[Tensor]) -> Pair:
 
 def repeated_inputs(xs: list[Tensor], mask: np.ndarray, reverse: bool) -> list[Tensor]:
     """At each time, the input of each row's latest real step, or before any, of its first."""
-    rows, order = _donors(mask), slice(None, None, -1 if reverse else 1)
+    rows, order = _donors(mask.any(axis=0)), slice(None, None, -1 if reverse else 1)
     real, counts = mask[order], np.arange(len(mask))
     latest = np.maximum.accumulate(np.where(real, counts[:, None], real.argmax(axis=0)[rows]))
     times = counts[order][latest][order]
@@ -75,20 +75,19 @@ def repeated_inputs(xs: list[Tensor], mask: np.ndarray, reverse: bool) -> list[T
 
 def first_state(state: list[Tensor], mask: np.ndarray) -> list[Tensor]:
     """The state that goes with the first of `repeated_inputs`."""
-    return [_stand_in(ops.hold(part)[_donors(mask)], part) for part in state]
+    return [_stand_in(ops.hold(part)[_donors(mask.any(axis=0))], part) for part in state]
 
 
-def without_empty_rows(value: Tensor, axis: int, mask: np.ndarray) -> Tensor:
-    """`value`, in which a row along `axis` that has no real step holds its donor's share."""
+def borrowed(value: Tensor, axis: int, own: np.ndarray) -> Tensor:
+    """`value`, in which the rows along `axis` that are not `own` hold their donor's share."""
     rows = ops.swapaxes(value, 0, axis)
-    filled = _by_row(wrap(mask.any(axis=0)), rows, _stand_in(rows[_donors(mask)], rows))
+    filled = _by_row(wrap(own), rows, _stand_in(rows[_donors(own)], rows))
     return ops.swapaxes(filled, 0, axis)
 
 
-def _donors(mask: np.ndarray) -> np.ndarray:
-    """For each row, itself if it has a real step, and otherwise the first row that has."""
-    has_steps = mask.any(axis=0)
-    return np.where(has_steps, np.arange(mask.shape[1]), has_steps.argmax())
+def _donors(own: Any) -> np.ndarray:
+    """For each row, itself if it is `own`, and otherwise the first row that is."""
+    return np.where(own, np.arange(len(own)), own.argmax())
 
 
 def _stand_in(value: Tensor, original: Tensor) -> Tensor:
