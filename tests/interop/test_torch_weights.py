@@ -144,19 +144,47 @@ def test_a_mismatch_is_explained_and_changes_nothing(build, arrays, error, messa
 
 @pytest.mark.peer
 @pytest.mark.filterwarnings("ignore:.*weight_norm.*deprecated")
-def test_hooks_are_refused_until_they_are_removed():
+@pytest.mark.parametrize("how", ["weight_norm", "spectral_norm", "prune"])
+@pytest.mark.parametrize(("kind", "name"), [("Linear", "weight"), ("GRUCell", "weight_ih")])
+def test_a_weight_that_a_hook_computes_gives_its_present_value(kind, name, how):
+    import torch
+    from torch.nn.utils import prune
+
+    torch.manual_seed(0)
+    layer, x = getattr(torch.nn, kind)(3, 2).eval(), torch.ones(1, 3)
+    if how == "prune":
+        prune.l1_unstructured(layer, name, 2)
+    else:
+        getattr(torch.nn.utils, how)(layer, name)
+    for each in layer.parameters():
+        each.data += 0.5  # like an optimiser's step, this leaves the hook's weight as it was
+    ours = interop.from_torch(layer)
+    found = ours(x.numpy()) if kind == "Linear" else ours(x.numpy(), np.zeros((1, 2), "f"))[0]
+    np.testing.assert_allclose(found.numpy(), layer(x).detach().numpy(), atol=1e-5)
+    assert all(each.requires_grad for each in ours.parameters())
+
+
+@pytest.mark.peer
+@pytest.mark.parametrize("register", ["register_forward_hook", "register_forward_pre_hook"])
+def test_other_hooks_are_left_out_with_a_warning(register):
     import torch
 
-    layer, x = torch.nn.utils.weight_norm(torch.nn.Linear(3, 2)), torch.ones(1, 3)
-    layer.weight_g.data *= 2  # like an optimiser's step, this leaves layer.weight as it was
-    with pytest.raises(ValueError, match="forward hooks"):
+    layer = torch.nn.Linear(3, 2)
+    getattr(layer, register)(lambda *arguments: None)
+    with pytest.warns(UserWarning, match="forward hooks") as caught:
+        assert interop.from_torch(layer).W.T.tolist() == layer.weight.tolist()
+    assert caught[0].filename == __file__
+
+
+@pytest.mark.peer
+def test_a_lazy_layer_must_be_called_first():
+    import torch
+
+    layer = torch.nn.LazyLinear(2)
+    with pytest.raises(ValueError, match="Call it once"):
         interop.from_torch(layer)
-    torch.nn.utils.remove_weight_norm(layer)
-    found = interop.from_torch(layer)(x.numpy()).numpy()
-    np.testing.assert_allclose(found, layer(x).detach().numpy(), atol=1e-6)
-    layer.register_forward_hook(lambda layer, inputs, output: 2 * output)
-    with pytest.raises(ValueError, match="forward hooks"):
-        interop.from_torch(layer)
+    layer(torch.ones(1, 3))
+    assert interop.from_torch(layer).W.shape == (3, 2)
 
 
 @pytest.mark.peer

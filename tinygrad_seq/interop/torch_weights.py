@@ -7,6 +7,7 @@ have their sum. Only a GRU's candidate keeps both, because its reset gate comes 
 from __future__ import annotations
 
 import sys
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -47,12 +48,10 @@ def from_torch(module: Any) -> Any:
             f"from_torch expected one of torch.nn's {', '.join(_ARGUMENTS)}, with PyTorch's own "
             f"forward, but got {type(module).__name__}. Convert a model one layer at a time."
         )
-    if module._forward_pre_hooks or module._forward_hooks:
-        # Pruning and the older weight_norm are hooks, whose weights are stale between calls.
+    if isinstance(module, torch.nn.modules.lazy.LazyModuleMixin):
         raise ValueError(
-            f"from_torch expected a layer without forward hooks, which can change its result, but "
-            f"this {name} has some. Remove them first, as prune.remove, remove_weight_norm and "
-            "remove_spectral_norm in torch.nn.utils do. Call a lazy layer once."
+            f"from_torch expected a layer that knows its sizes, but got {type(module).__name__}. "
+            "Call it once first."
         )
     if name == "Embedding" and (module.max_norm is not None or module.scale_grad_by_freq):
         raise ValueError(
@@ -64,7 +63,7 @@ def from_torch(module: Any) -> Any:
     # By attribute and not from state_dict(), so that a parametrized weight gives its value.
     slots = _slots(layer)
     with torch.enable_grad():
-        theirs = {key: getattr(module, key) for key in slots}
+        theirs = {key: getattr(module, key) for key in slots} | _from_hooks(module)
     if any(each.dtype == torch.float64 for each in theirs.values()):
         layer.astype(np.float64)
     load_torch_state(layer, theirs)
@@ -73,6 +72,31 @@ def from_torch(module: Any) -> Any:
         for parameter in parameters:
             parameter.requires_grad |= theirs[key].requires_grad
     return layer.train(module.training)
+
+
+def _from_hooks(module: Any) -> dict[str, Any]:
+    """The weights that hooks compute at each call. Between calls, the attributes are stale."""
+    from torch.nn.utils.prune import BasePruningMethod
+    from torch.nn.utils.spectral_norm import SpectralNorm
+    from torch.nn.utils.weight_norm import WeightNorm
+
+    weights, others = {}, len(module._forward_hooks)
+    for hook in module._forward_pre_hooks.values():
+        if isinstance(hook, BasePruningMethod):
+            weights[hook._tensor_name] = hook.apply_mask(module)
+        elif isinstance(hook, WeightNorm):
+            weights[hook.name] = hook.compute_weight(module)
+        elif isinstance(hook, SpectralNorm):
+            weights[hook.name] = hook.compute_weight(module, do_power_iteration=False)
+        else:
+            others += 1
+    if others:
+        warnings.warn(
+            f"from_torch leaves out the forward hooks of this {type(module).__name__}. If they "
+            "change its inputs, weights or result, do the same to the new layer.",
+            stacklevel=3,
+        )
+    return weights
 
 
 def _built_like(name: str, module: Any) -> nn.Module:
