@@ -121,7 +121,7 @@ if TYPE_CHECKING:
     from tinygrad_seq.check.explain import explain
     from tinygrad_seq.checkpoint import load, save
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "CompileError",

@@ -68,8 +68,8 @@ def _suits(graph: Graph, reaches: Sequence[Reach]) -> bool:
             return False
         if not full.isdisjoint(node.inputs):
             full.add(node)
-    values = graph.inputs + graph.nodes
-    return full.issuperset(graph.outputs) and all(each.dtype.char in "fd?" for each in values)
+    kinds = {each.dtype.char for each in graph.inputs + graph.nodes}
+    return full.issuperset(graph.outputs) and kinds <= set("fd?") and kinds != {"?"}
 
 
 def emit_sweep(traced: Traced, reaches: Sequence[Reach], summed: bool, target: Target) -> Module:

@@ -116,8 +116,10 @@ def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
 
 def zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """Like `np.zeros`, from the pool if the array is large."""
-    array = empty(shape, dtype)
-    array.fill(0)
+    if math.prod(shape) * dtype.itemsize < POOLED_FROM:
+        return np.zeros(shape, dtype)
+    array = aligned(shape, dtype)
+    array.view(np.uint8).fill(0)  # twice as fast as filling with floats
     return array
 
 

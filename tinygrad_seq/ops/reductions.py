@@ -42,9 +42,8 @@ class Sum(Reduction):
     def forward(self, x: Any) -> Any:
         if x.size >= LARGE and len(self.axes) == x.ndim and x.dtype == np.float32:
             total = swept(_itself, (x,), LARGE, summed=True)  # in float64
-            if total is not None:
-                total = np.float32(total)
-                return total.reshape((1,) * x.ndim) if self.keepdims else total
+            total = np.float32(x.sum(dtype=np.float64) if total is None else total)
+            return total.reshape((1,) * x.ndim) if self.keepdims else total
         return self.reduce(np.add, x)
 
     def backward(self, grad: Any, out: Any, x: Any) -> Any:

@@ -55,6 +55,8 @@ _PURE = [
 ]
 _PURE_IDS = set(map(id, _PURE))
 _FIELDS = (MemberDescriptorType, type(vars(collections.namedtuple("Pair", "a"))["a"]))
+# Python's own members of a class. From 3.14, one of them computes the annotations.
+_NEVER_RUN = {"__dict__", "__weakref__", "__annotate__", "__annotate_func__"}
 
 _PRYING = {
     # A tensor, behind its shape and dtype
@@ -90,11 +92,7 @@ def is_implied(name: str, member: Any) -> bool:
 
     The methods that `dataclass` writes do not count, since they only read the fields.
     """
-    if (
-        not is_special(name)
-        or name in ("__dict__", "__weakref__")
-        or home_of(member) == "dataclasses"
-    ):
+    if not is_special(name) or name in _NEVER_RUN or home_of(member) == "dataclasses":
         return False
     code = getattr(getattr(member, "__wrapped__", member), "__code__", None)
     is_written = code is not None and code.co_qualname.startswith("__create_fn__")
