@@ -7,7 +7,7 @@ import pytest
 
 import tinygrad_seq as ts
 from tests.compiler.agreement import assert_compiles_alike, leaf
-from tests.compiler.writer import ScaledSine, Squashed
+from tests.compiler.writer import Ignoring, ScaledSine, Squashed
 from tinygrad_seq.compiler import emit_nest, structure
 
 NONLINEAR_RULES = pytest.mark.parametrize(
@@ -93,3 +93,43 @@ def test_threads_that_share_a_product_all_flush_in_backward(request):
         h = leaf(1, 512, dtype=np.float32)
         ts.scan(lambda _, h: (None, h @ halving), None, h, 127, compile=True)[1].sum().backward()
         assert not h.grad.numpy().any()  # 2⁻¹²⁷ is subnormal
+
+
+@NONLINEAR_RULES
+def test_equal_calls_of_a_nonlinear_rule_each_get_their_own_gradient(limited):
+    xs, shared = leaf(3, 2, 4), leaf(4)
+
+    def step(x, _):
+        return limited(ts.tanh(x)) + limited(ts.tanh(x)) + limited(shared) + limited(shared), None
+
+    assert_compiles_alike(step, xs, None, [xs, shared])
+
+
+def test_a_rule_that_ignores_its_gradient_runs_only_where_there_is_one():
+    xs, h0 = leaf(3, 2, 4), leaf(2, 4)
+
+    def gradients(compile):
+        ys, _ = ts.scan(lambda x, h: (h, Ignoring()(x * h)), xs, h0, compile=compile)
+        return [each.numpy() for each in ts.grad(ys.sum(), [xs, h0])]
+
+    for compiled, plain in zip(gradients(True), gradients(False), strict=True):
+        np.testing.assert_allclose(compiled, plain, rtol=0, atol=1e-11)
+    assert not gradients(True)[0][-1].any()
+
+
+@pytest.mark.parametrize("flat", [ts.floor, ts.sign, lambda x: x // 1, Ignoring()])
+@pytest.mark.parametrize("read", [(0,), (1,), (2,), (0, 1), (0, 2), (1, 2), (0, 1, 2)])
+def test_any_outputs_may_be_read_beside_a_gradient_that_ignores_its_own(flat, read):
+    xs, h0, U, V = leaf(3, 2, 4), leaf(2, 4), leaf(4, 4), leaf(4, 16)
+
+    def step(x, h):
+        a = h / (x * x + 1)
+        b = a @ U + h @ U.T
+        return (ts.sin(a), flat(ts.sin(b)), flat(ts.sin(a * b @ V))), 0.5 * h
+
+    def gradients(compile):
+        ys, _ = ts.scan(step, xs, h0, compile=compile)
+        return ts.grad(sum(ys[n].sum() for n in read), [xs, h0, U, V])
+
+    for compiled, plain in zip(gradients(True), gradients(False), strict=True):
+        np.testing.assert_allclose(compiled.numpy(), plain.numpy(), rtol=0, atol=1e-11)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tinygrad_seq.autograd.backward import propagate
-from tinygrad_seq.autograd.mode import override
+from tinygrad_seq.autograd.mode import Observer, override
 from tinygrad_seq.autograd.nodes import Variable
 from tinygrad_seq.autograd.operation import Operation
 from tinygrad_seq.autograd.tensor import Tensor, wrap
@@ -57,12 +57,21 @@ class BackwardStep(NamedTuple):
     xs: dict[int, Value]
     state: dict[int, Value]
     consts: dict[int, Value]
+    inner: Collection[Value] = ()  # the gradients on the way
 
     def arriving(self) -> list[Value]:
         return [*self.ys.values(), *self.new_state.values()]
 
     def leaving(self) -> list[Value]:
         return [*self.xs.values(), *self.state.values(), *self.consts.values()]
+
+
+class _Gradients(Observer):
+    def __init__(self, tape: Tape) -> None:
+        self.tape, self.found = tape, set[Value]()
+
+    def on_backward(self, node: Any, outputs: Any, arriving: Any, leaving: Sequence[Any]) -> None:
+        self.found.update(self.tape.value(each) for each in leaving if isinstance(each, Tensor))
 
 
 def differentiate(
@@ -73,7 +82,8 @@ def differentiate(
     tensors = {v: wrap(v, Variable(v, None, v in needing)) for v in graph.inputs}
     d_ys = {n: tape.input(step.ys[n].type) for n in ys}
     d_new = {n: tape.input(step.state[n].type) for n in final}
-    with override(trace=tape, recording=True, observers=(), source=None, scope=None):
+    inner = _Gradients(tape)
+    with override(trace=tape, recording=True, observers=(inner,), source=None, scope=None):
         outputs = evaluate(graph, list(tensors.values()))
         targets = {tensors[value].variable() for value in graph.inputs if value in needing}
         while True:
@@ -93,4 +103,4 @@ def differentiate(
                 break
             d_new |= {n: tape.input(step.state[n].type) for n in missing}
     state = {n: state.get(n) or tape.literal(0, seed.type) for n, seed in d_new.items()}
-    return BackwardStep(d_ys, d_new, xs, state, consts)
+    return BackwardStep(d_ys, d_new, xs, state, consts, inner.found)

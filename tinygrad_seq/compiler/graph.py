@@ -14,6 +14,7 @@ import numpy as np
 from tinygrad_seq.autograd.operation import Operation, Shape
 from tinygrad_seq.autograd.place import Scope, Source
 from tinygrad_seq.autograd.placeholder import Placeholder
+from tinygrad_seq.ops.gradient_flow import Identity
 
 ValueType = tuple[Shape, np.dtype]
 
@@ -60,6 +61,31 @@ class Literal(Operation):
         return np.broadcast_to(self.dtype.type(self.number), self.shape)
 
 
+@dataclass(unsafe_hash=True, slots=True)
+class Apart(Identity):
+    """Keeps the operation that reads it from being merged with an equal one.
+
+    Merged operations add up their gradients first, and only a linear rule does not mind that.
+    """
+
+    number: int
+
+
+class Tied(Identity):
+    """A gradient that a rule made without looking at the arriving one, which is the second input.
+
+    It still exists only if that one does, and the passes tell so from the graph's links.
+    """
+
+    def forward(self, x: Any, arriving: Any = None) -> Any:
+        return x
+
+    def backward(self, grad: Any, out: Any, *inputs: Any) -> Any:
+        return grad, None
+
+
+TIED = Tied()
+
 _types: dict[tuple[Any, ...], ValueType] = {}
 
 
@@ -94,6 +120,14 @@ class Graph:
     def uses(self) -> Counter[Value]:
         """How many times each value is read, an output counting as once."""
         return Counter(itertools.chain(self.outputs, *[node.inputs for node in self.nodes]))
+
+    def dependents(self, sources: Iterable[Value]) -> set[Value]:
+        """`sources`, and the values that are computed from any of them."""
+        found = set(sources)
+        for node in self.nodes:
+            if not found.isdisjoint(node.inputs):
+                found.add(node)
+        return found
 
     def is_linear_in(self, source: Value) -> bool:
         """Whether the outputs are sure to be linear in one input: f(a + b) = f(a) + f(b)."""

@@ -78,11 +78,7 @@ def fold_sums(
 
     Products that do not wait for the state come first, so that they can still be hoisted.
     """
-    uses, computed = graph.uses(), set(graph.nodes)
-    recurrent = set(state)
-    for node in graph.nodes:
-        if not recurrent.isdisjoint(node.inputs):
-            recurrent.add(node)
+    uses, computed, recurrent = graph.uses(), set(graph.nodes), graph.dependents(state)
 
     def belongs_to(total: Value, term: Value) -> bool:
         return term in computed and uses[term] == 1 and term.shape == total.shape

@@ -19,7 +19,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tinygrad_seq.autograd.operation import Operation, Shape
-from tinygrad_seq.compiler.graph import Builder, Graph, Step, Value, ValueType
+from tinygrad_seq.compiler.graph import Apart, Builder, Graph, Step, Value, ValueType
 from tinygrad_seq.compiler.trace import CustomGradient
 from tinygrad_seq.ops.gathering import Gather
 from tinygrad_seq.ops.gradient_flow import CLIP_GRADIENT
@@ -219,7 +219,7 @@ def _one_row(
     new = {v: builder.input(row_type(v, axes.get(v))) for v in graph.inputs if v not in number}
     inputs = list(new.values())
     new_consts: dict[tuple[int, Axis], Value] = {}
-    for node in graph.nodes:
+    for order, node in enumerate(graph.nodes):
         operands = []
         for position, value in enumerate(node.inputs):
             if value in number:
@@ -229,6 +229,8 @@ def _one_row(
                 operands.append(new_consts[use])
             else:
                 operands.append(new[value])
+        if node.operation is CLIP_GRADIENT or isinstance(node.operation, CustomGradient):
+            operands[0] = builder.add(Apart(order), operands[0])
         input_axis = axes.get((node, 0) if node.inputs[0] in number else node.inputs[0])
         new[node] = builder.add(_resized(node, axes, input_axis), *operands)
     return Graph(inputs, [new[value] for value in graph.outputs]), new_consts

@@ -24,9 +24,14 @@ def choose_saved(step: Step, backward: BackwardStep) -> list[Value]:
     """The values to save. Backward also has the xs, the consts and the ys."""
     graph = Graph(step.xs + step.consts + backward.arriving(), backward.leaving())
     late = set(backward.arriving())  # what forward cannot know
+    # It could know a gradient such as floor's zero. But what is made from one must not be saved,
+    # since a loss that reads fewer outputs makes other things from it.
+    made_forward, gradients = set(step.graph().nodes), {*late, *backward.inner}
     for node in graph.nodes:
-        if not late.isdisjoint(node.inputs):
+        has_gradient = node in gradients or not gradients.isdisjoint(node.inputs)
+        if has_gradient and node.operation and node not in made_forward:
             late.add(node)
+            gradients.add(node)
     early = [node for node in graph.nodes if node not in late]
     read = {value for node in late for value in node.inputs} | set(graph.outputs)
 

@@ -62,12 +62,10 @@ class Sweep:
 
 def _suits(graph: Graph, reaches: Sequence[Reach]) -> bool:
     """Whether each result is a new array of the full size, and quicker to make here."""
-    full = {value for value, reach in zip(graph.inputs, reaches) if reach is Reach.ELEMENT}
+    full = graph.dependents(v for v, reach in zip(graph.inputs, reaches) if reach is Reach.ELEMENT)
     for node in graph.nodes:
         if node.operation.name not in ELEMENTWISE or element_cost(node.operation) >= LIBRARY_CALL:
             return False
-        if not full.isdisjoint(node.inputs):
-            full.add(node)
     kinds = {each.dtype.char for each in graph.inputs + graph.nodes}
     return full.issuperset(graph.outputs) and kinds <= set("fd?") and kinds != {"?"}
 

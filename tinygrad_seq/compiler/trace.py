@@ -17,7 +17,7 @@ from tinygrad_seq.autograd.mode import Mode, override, thread
 from tinygrad_seq.autograd.operation import Keeps, Operation, Shape
 from tinygrad_seq.autograd.place import Scope, caller, line_of
 from tinygrad_seq.autograd.tensor import Tensor, WeakTensor, wrap
-from tinygrad_seq.compiler.graph import Graph, Step, Value, ValueType, evaluate, result_type
+from tinygrad_seq.compiler.graph import TIED, Graph, Step, Value, ValueType, evaluate, result_type
 from tinygrad_seq.compiler.structure import empty_prefix
 from tinygrad_seq.errors import CompileError
 from tinygrad_seq.ops.gathering import CheckIndex
@@ -58,6 +58,11 @@ class CustomGradient(Operation):
 
     def backward(self, grad: Any, out: Any, result: Any, *rest: Any) -> Any:
         found = dict(zip(self.positions, evaluate(self.rule, [grad, out, *rest])))
+        if isinstance(grad, Tensor) and type(grad.array) is Value:  # the compiler is asking
+            following = self.rule.dependents(self.rule.inputs[:1])
+            for position, output in zip(self.positions, self.rule.outputs):
+                if output not in following:
+                    found[position] = TIED(found[position], grad)
         return tuple(found.get(position) for position in range(1 + len(rest)))
 
     def infer(self, *inputs: Any) -> tuple[Shape, np.dtype]:
