@@ -7,7 +7,7 @@ import pytest
 
 import tinygrad_seq as ts
 from tests.compiler.agreement import assert_compiles_alike, leaf
-from tests.compiler.writer import Ignoring, ScaledSine, Squashed
+from tests.compiler.writer import ScaledSine, Squashed
 from tinygrad_seq.compiler import emit_nest, structure
 
 NONLINEAR_RULES = pytest.mark.parametrize(
@@ -103,6 +103,16 @@ def test_equal_calls_of_a_nonlinear_rule_each_get_their_own_gradient(limited):
         return limited(ts.tanh(x)) + limited(ts.tanh(x)) + limited(shared) + limited(shared), None
 
     assert_compiles_alike(step, xs, None, [xs, shared])
+
+
+class Ignoring(ts.Function):
+    """Its rule makes up a gradient, as a synthetic one is, so it matters whether any arrives."""
+
+    def forward(self, x):
+        return x
+
+    def backward(self, grad, out, x):
+        return x
 
 
 def test_a_rule_that_ignores_its_gradient_runs_only_where_there_is_one():
