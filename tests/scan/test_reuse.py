@@ -23,7 +23,7 @@ from tests.compiler import random_scan
 from tests.compiler.agreement import assert_agree
 from tests.scan.helpers import assert_close, leaf, normal, with_gradients
 from tinygrad_seq import cells, nn, optim, viz
-from tinygrad_seq.scan import reuse
+from tinygrad_seq.scan import reach, reuse
 
 XS = normal(4, 2, 3)
 RESETS = np.array([[0, 0], [1, 0], [0, 1], [0, 0]], bool)
@@ -625,8 +625,8 @@ def assert_agrees_at_each_call(recipe, traces):
 
 @pytest.mark.parametrize("churn", ["attribute", "batch"])
 def test_recordings_that_do_not_pay_become_rare(churn, traces, monkeypatch):
-    made, premises_of = [], reuse.premises_of
-    monkeypatch.setattr(reuse, "premises_of", lambda *a: made.append(1) or premises_of(*a))
+    made, premises_of = [], reach.premises_of
+    monkeypatch.setattr(reach, "premises_of", lambda *a: made.append(1) or premises_of(*a))
     layer = layer_of(lambda c, h: c.gain * h)
     for n in range(200):
         if churn == "attribute":

@@ -11,12 +11,9 @@ from ctypes import c_int64
 import numpy as np
 
 from tinygrad_seq.compiler.costs import element_cost
-from tinygrad_seq.compiler.emit_job import LoopCode
-from tinygrad_seq.compiler.emit_loop import emit_loop
 from tinygrad_seq.compiler.graph import Graph, Value
 from tinygrad_seq.compiler.kernels import Kernel, Product, Statement
 from tinygrad_seq.compiler.layout import Carry, Header, kernels_of, lay_out, place_state, round_up
-from tinygrad_seq.compiler.lower import lower
 from tinygrad_seq.compiler.schedule import EMPTY_SEGMENT, Schedule, Segment
 from tinygrad_seq.compiler.stages import arrange
 from tinygrad_seq.compiler.views import Buffer, Space
@@ -65,6 +62,11 @@ class Ports:
 class Program:
     def __init__(self, graph: Graph, ports: Ports, tape: int, is_backward: bool) -> None:
         """Compile `graph`, whose inputs and outputs are those of `ports`."""
+        # Loaded on first use, to keep the package's import quick.
+        from tinygrad_seq.compiler.emit_job import LoopCode
+        from tinygrad_seq.compiler.emit_loop import emit_loop
+        from tinygrad_seq.compiler.lower import lower
+
         target, sinks = host(), [buffer for _, buffer in ports.sinks]
         state = place_state(ports.carries)
         kernels = lower(graph, list(ports.sources.values()), sinks)

@@ -16,10 +16,10 @@ from tinygrad_seq.autograd.mode import thread
 from tinygrad_seq.autograd.tensor import Tensor
 from tinygrad_seq.compiler.plan import Compiled
 from tinygrad_seq.compiler.trace import Traced
+from tinygrad_seq.native.lock import compiling
 from tinygrad_seq.scan.arguments import Scan
 from tinygrad_seq.scan.harmless import Inert
 from tinygrad_seq.scan.premises import Unknowable
-from tinygrad_seq.scan.reach import premises_of
 from tinygrad_seq.scan.recording import Recording, kinds
 from tinygrad_seq.scan.tracing import compiled_step
 
@@ -135,6 +135,8 @@ def reused_or_traced(call: Scan) -> tuple[Traced, Compiled, list[Tensor]]:
     recordings.credit += 1
     traced, compiled, state = compiled_step(call.step, flat.step, call.xs, call.state)
     if history.is_due() and state is call.state and recordings.pay():
+        with compiling:  # loaded on first use, and never while the process forks
+            from tinygrad_seq.scan.reach import premises_of
         with contextlib.suppress(Unknowable):
             # The step also reaches the classes of its arguments, such as a named tuple's methods.
             classes = (flat.x_structure, flat.state_structure, *map(type, given))
