@@ -11,7 +11,7 @@ from tinygrad_seq.compiler.emit_nest import NestEmitter
 from tinygrad_seq.compiler.emit_product import emit_product
 from tinygrad_seq.compiler.fuse import Nest
 from tinygrad_seq.compiler.kernels import buffers_of
-from tinygrad_seq.compiler.layout import Carry, Header, Job, Layout
+from tinygrad_seq.compiler.layout import Carry, Header, Job, Layout, kernels_of
 from tinygrad_seq.compiler.stages import Phases, Stage
 from tinygrad_seq.compiler.views import Buffer, Space
 from tinygrad_seq.native import subnormals
@@ -51,6 +51,15 @@ def _array_object(code: Function, buffer: Buffer) -> Register:
     return code.word(code.parameters[0], buffer.port, POINTER)
 
 
+def _steps_table(code: Function, buffer: Buffer) -> Register:
+    """The data of the caller's (time, row, ...) array, and its strides for time and rows."""
+    array = _array_object(code, buffer)
+    strides = code.load(POINTER, array + STRIDES_FIELD)
+    has_rows = code.load(INT32, array + NDIM_FIELD) > 1  # or else the row is always 0
+    per_step, per_row = code.word(strides, 0), code.word(strides, has_rows.to(INT))
+    return code.table([caller_array(code, buffer).to(INT), per_step, per_row])
+
+
 class Records(NamedTuple):
     """The consecutive records that a stage works on."""
 
@@ -76,6 +85,8 @@ class JobEmitter:
             buffer: starts_totals.choose(caller_array(code, buffer), workspace + buffer.offset)
             for buffer in loop.sums
         }
+        used = dict.fromkeys(b for kernel in kernels_of(loop.phases) for b in buffers_of(kernel))
+        self.steps = {each: _steps_table(code, each) for each in used if each.space is Space.STEP}
         self.scratch = workspace + layout.sums
         self.slots = self.scratch + layout.scratch
         self.window = self.slots + header.slots * layout.slot
@@ -180,12 +191,8 @@ class JobEmitter:
         return time, self.code.word(self.job.rows, record)
 
     def _at_step(self, buffer: Buffer, time: Register, row: Register) -> Register:
-        code = self.code
-        array = _array_object(code, buffer)
-        strides = code.load(POINTER, array + STRIDES_FIELD)
-        has_rows = code.load(INT32, array + NDIM_FIELD) > 1  # or else `row` is 0
-        per_step, per_row = code.word(strides, 0), code.word(strides, has_rows.to(INT))
-        return caller_array(code, buffer) + (time * per_step + row * per_row)
+        data, per_step, per_row = (self.code.word(self.steps[buffer], n) for n in range(3))
+        return data.to(POINTER) + (time * per_step + row * per_row)
 
     def _prefetch(self, nests: list[Nest], record: Register) -> None:
         """Ask for a later record's part of the caller's arrays, which another core may hold."""

@@ -110,7 +110,6 @@ def _summed_over_rows(
 ) -> tiles.Multiplication:
     """The rows are the depth of this product. Its left side is read transposed, where it lies."""
     (left, left_row), (right, right_row) = locate(kernel.left), locate(kernel.right)
-    blocks = (rows - 1) // tiles.UNPACKED_DEPTH_BLOCK + 1
     return tiles.Multiplication(
         left=left,
         right=right,
@@ -125,5 +124,5 @@ def _summed_over_rows(
         rows=kernel.target.shape[0],
         depth=rows,
         columns=kernel.target.shape[1],
-        depth_block=(rows - 1) // blocks.at_least(1) + 1,
+        depth_block=tiles.UNPACKED_DEPTH_BLOCK,
     )

@@ -174,14 +174,19 @@ def _emit_multiply(module: Module, vector: Type) -> None:
             bound.value = value
     first_row, last_row, first_column, last_column = (bound.value for bound in bounds)
 
+    even = Variable(given.depth_block)  # blocks of one size, since a short one is wasteful
+    with code.when(given.depth > given.depth_block):
+        even.value = (given.depth - 1) // ((given.depth - 1) // given.depth_block + 1) + 1
+    depth_block = even.value
+
     # Past the first block of depth, the addend is the result so far.
     later = code.table(given._replace(addend_row=given.out_row))
     with (
-        code.loop(0, given.depth, given.depth_block) as k,
+        code.loop(0, given.depth, depth_block) as k,
         code.loop(first_row, last_row, ROW_BLOCK) as block,
         code.loop(first_column, last_column, width) as column,
     ):
-        depth = (given.depth - k).at_most(given.depth_block)
+        depth = (given.depth - k).at_most(depth_block)
         strides = (k == 0).choose(table, later)
         addends = (k == 0).choose(given.addend, given.out)
         addend_row = (k == 0).choose(given.addend_row, given.out_row)
