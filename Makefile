@@ -1,5 +1,6 @@
 # Each target makes its own virtual environment, and needs only Python 3.11 or later.
 PYTHON ?= python3
+STEPS ?= 2500
 
 .PHONY: demo test bench stress
 
@@ -14,7 +15,8 @@ bench: .venv-bench/ready
 
 stress: .venv-test/ready
 	.venv-test/bin/python -m tests.stress
-	.venv-test/bin/python -m tests.compiler.differential --steps 5000
+	.venv-test/bin/python -m tests.compiler.differential --steps $(STEPS) --seed 1 --guard end
+	.venv-test/bin/python -m tests.compiler.differential --steps $(STEPS) --seed 2 --guard start
 
 .PRECIOUS: .venv-%/ready
 .venv-%/ready: pyproject.toml
