@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import tinygrad_seq as ts
 from tests.compiler.guard_pages import SIDES, guarded
 from tests.ops.table import ACTIVATIONS, ARITHMETIC, GRADIENT_FLOW, LOGIC
+from tests.scan import helpers
 from tinygrad_seq import optim
 from tinygrad_seq.autograd import backward, nodes, operation
 from tinygrad_seq.compiler import sweep
@@ -80,10 +81,8 @@ def test_every_operation_as_if_it_were_large(row, data, single, uniform):
 
 @pytest.fixture(params=[1, 2, 3])
 def threads(request):
-    before = ts.get_num_threads()
-    ts.set_num_threads(request.param)
-    yield
-    ts.set_num_threads(before)
+    with helpers.threads(request.param):
+        yield
 
 
 # Each is a function, and the shapes of its inputs.

@@ -35,7 +35,7 @@ def with_flags(
     """
     graph = Graph(step.graph().inputs + backward.arriving(), backward.leaving())
     origins = _origins(graph, backward.arriving())
-    varying = _origins(graph, step.xs + step.state)
+    varying = graph.dependents(step.xs + step.state)
     always = _always_present(backward, final, origins)
     # What is carried starts as zero, so it says whether the flag differs from its first value.
     changed = {n: builder.input(FLAG) for n, g in backward.new_state.items() if g not in always}
@@ -59,7 +59,7 @@ def with_flags(
         inputs = [rebuilt[each] for each in node.inputs]
         if node.operation is MATMUL:  # by its factors, so that it is still summed as a tall product
             pairs = zip(node.inputs, inputs)
-            factors = [gated(new) if varying[v] and not origins[v] else new for v, new in pairs]
+            factors = [gated(new) if v in varying and not origins[v] else new for v, new in pairs]
             return builder.add(MATMUL, *factors)
         if node.operation.elementwise and not _keeps_zero(node, origins):
             return gated(builder.add(node.operation, *inputs))

@@ -77,11 +77,8 @@ class Tied(Identity):
     It still exists only if that one does, and the passes tell so from the graph's links.
     """
 
-    def forward(self, x: Any, arriving: Any = None) -> Any:
+    def forward(self, x: Any, *arriving: Any) -> Any:
         return x
-
-    def backward(self, grad: Any, out: Any, *inputs: Any) -> Any:
-        return grad, None
 
 
 TIED = Tied()
