@@ -106,7 +106,7 @@ def rewritten(path, **changes):
         (lambda path: path.write_bytes(path.read_bytes()[:100]), "cut short"),
         (lambda path: path.write_bytes(b""), "cut short"),
         (lambda path: path.write_bytes(pickle.dumps({"W": 1})), "not a safetensors file"),
-        (lambda path: rewritten(path, format_version="2"), "version 2.*upgrade"),
+        (lambda path: rewritten(path, format_version="3"), "version 3.*upgrade"),
         (lambda path: rewritten(path, contents="[1"), "damaged"),
         (lambda path: rewritten(path, contents="{}"), "damaged"),
         (lambda path: safetensors.numpy.save_file({"W": np.ones(1)}, path), "did not write it"),

@@ -7,16 +7,21 @@ import json
 import math
 import os
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from tinygrad_seq.autograd.tensor import Tensor
+from tinygrad_seq.nn.module import Module
 from tinygrad_seq.ops import random
+from tinygrad_seq.optim.lr_scheduler import LRScheduler
+from tinygrad_seq.optim.optimizer import Optimizer
+from tinygrad_seq.optim.order import are_the_same, in_order
+from tinygrad_seq.saved_state import updating
 from tinygrad_seq.tree import MAX_DEPTH
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _VERSION_KEY, _CONTENTS_KEY = "tinygrad_seq.format_version", "tinygrad_seq.contents"
 _CHECKSUM_KEY = "tinygrad_seq.crc32"
 _MAX_HEADER = 100_000_000  # bytes; safetensors refuses to read a longer one
@@ -41,8 +46,11 @@ def save(
             None and arrays, in lists, tuples and dicts. `load` returns it.
     """
     parts = _parts("save", path, model, optimizer, scheduler)
-    contents = {name: part.state_dict() for name, part in parts.items()}
-    contents |= {"random": random.get_state(), "extra": {} if extra is None else extra}
+    with updating:  # so that no other thread's step falls between the parts
+        contents = {name: part.state_dict() for name, part in parts.items()}
+        if isinstance(model, Module) and isinstance(optimizer, Optimizer):
+            contents["optimized"] = _paths(model, optimizer)
+        contents |= {"random": random.get_state(), "extra": {} if extra is None else extra}
     arrays: dict[str, np.ndarray] = {}
     encoded = {name: _encode(value, name, arrays, 0) for name, value in contents.items()}
     metadata = {_VERSION_KEY: str(FORMAT_VERSION), _CONTENTS_KEY: json.dumps(encoded)}
@@ -55,34 +63,78 @@ def load(
     model: Any = None,
     optimizer: Any = None,
     scheduler: Any = None,
-    random_state: bool = True,
+    random_state: bool | None = None,
 ) -> Any:
-    """Restore whichever of the three are given, and the random state. Return the saved `extra`.
+    """Restore whichever of the three are given. Return the saved `extra`.
 
     It runs no code from the file, and an error leaves everything as it was. `load(path)` alone
     reads `extra`, from which the model can then be built, and changes nothing.
 
     Args:
-        random_state: False leaves the random state alone, so that samples differ between runs.
+        random_state: whether to restore the random state too. By default it comes back only with
+            an optimiser, that is, when training resumes.
     """
     parts = _parts("load", path, model, optimizer, scheduler)
     contents = _read(path)
     for name in parts:
         if name not in contents:
             raise ValueError(f"{path} was saved without {name}=; load it without that too")
-    with contextlib.ExitStack() as undo:
+    if isinstance(model, Module) and isinstance(optimizer, Optimizer):
+        with _fitting(path, "optimizer"):
+            _follow_paths(contents, _paths(model, optimizer), model)
+    if isinstance(scheduler, LRScheduler) and "optimizer" in contents:
+        with _fitting(path, "scheduler"):  # in format 1, only the optimiser held the rates
+            rates = [group["lr"] for group in contents["optimizer"]["param_groups"]]
+            contents["scheduler"].setdefault("group_lrs", rates)
+    with updating, contextlib.ExitStack() as undo:
         # The model is last, and loads whole or not at all, so a refusal never touches it.
         for name, part in reversed(parts.items()):
             before = part.state_dict()
-            try:
+            with _fitting(path, name):
                 part.load_state_dict(contents[name])
-            except (ValueError, TypeError, LookupError, AttributeError) as error:
-                raise ValueError(f"{path} does not fit this {name}: {error}") from error
             undo.callback(part.load_state_dict, before)
-        if parts and random_state:
+        if optimizer is not None if random_state is None else random_state:
             random.set_state(contents["random"])
         undo.pop_all()
     return contents["extra"]
+
+
+@contextlib.contextmanager
+def _fitting(path: Path, name: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, TypeError, LookupError, AttributeError) as error:
+        raise ValueError(f"{path} does not fit this {name}: {error}") from error
+
+
+def _paths(model: Module, optimizer: Optimizer) -> list[list[str | None]]:
+    """For each group, where its parameters are in the model, or None for those outside it."""
+    paths = {parameter: path for path, parameter in model.named_parameters()}
+    return [list(map(paths.get, group["params"])) for group in optimizer.param_groups]
+
+
+def _follow_paths(contents: Any, own: list[list[str | None]], model: Module) -> None:
+    """Put the saved optimiser's parameters in the order of the paths `own`."""
+    groups = contents["optimizer"]["param_groups"]
+    if "optimized" not in contents:  # as in format 1, which has only the model's order to go by
+        used = {path for paths in own for path in paths} & contents["model"].keys()
+        order = [path for path, _ in model.named_parameters() if path in used]
+        if order != [path for path in contents["model"] if path in used]:
+            raise ValueError(
+                "the model's parameters are in another order than when it was saved, and the file "
+                "does not say whose state is whose. Load it in the old order, and save it again."
+            )
+        return
+    if not {path for paths in own for path in paths if path} <= contents["model"].keys():
+        return  # it is another model, whose own error says more
+    if len(groups) != len(own) or not all(map(are_the_same, contents["optimized"], own)):
+        raise ValueError(
+            "its groups hold other parameters of the model than the saved ones did. Build both as "
+            "they were built when the state was saved."
+        )
+    for group, saved, paths in zip(groups, contents["optimized"], own):
+        for name in group.keys() & {"params", "param_names"}:
+            group[name] = in_order(group[name], saved, paths)
 
 
 def _parts(action: str, path: Any, model: Any, optimizer: Any, scheduler: Any) -> dict[str, Any]:
@@ -208,9 +260,9 @@ def _require_version(path: Path, version: str | None) -> None:
             "safetensors.numpy.load_file, and pass the arrays to load_state_dict or "
             "interop.load_torch_state."
         )
-    if version != str(FORMAT_VERSION):
+    if version not in ("1", str(FORMAT_VERSION)):
         raise ValueError(
-            f"{path} has format version {version}, but this tinygrad_seq reads version "
+            f"{path} has format version {version}, but this tinygrad_seq reads up to "
             f"{FORMAT_VERSION}; upgrade to a newer tinygrad_seq"
         )
 

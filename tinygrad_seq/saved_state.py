@@ -1,8 +1,11 @@
-"""Checking saved arrays against those they will replace, before anything is changed."""
+"""What models, optimisers and schedules share in order to be saved and loaded whole."""
 
 from __future__ import annotations
 
+import os
+import threading
 from collections.abc import Collection, Mapping
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -10,13 +13,32 @@ import numpy as np
 from tinygrad_seq import ops
 from tinygrad_seq.autograd.tensor import Tensor
 
+# Held to change or to copy weights, running averages and rates, so that no thread loses another's
+# update or sees half of one. There is only one, because optimisers and models can share parameters.
+updating = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=updating.acquire, after_in_parent=updating.release, after_in_child=updating.release
+    )
 
-def require_names(owner: str, expected: Collection[str], given: Any) -> None:
-    """Raise unless `given` is a dict with exactly the `expected` keys."""
+
+class Parameters(list[Any]):
+    """A list of parameters that also knows their `paths`, by which an optimiser saves its state."""
+
+    paths: Mapping[Any, str] = MappingProxyType({})
+
+
+def require_dict(owner: str, given: Any) -> None:
+    """Raise unless `given` is a dict."""
     if not isinstance(given, Mapping):
         raise TypeError(
             f"{owner} expected a dict from state_dict(), but got {type(given).__name__}"
         )
+
+
+def require_names(owner: str, expected: Collection[str], given: Any) -> None:
+    """Raise unless `given` is a dict with exactly the `expected` keys."""
+    require_dict(owner, given)
     missing = [name for name in expected if name not in given]
     unexpected = [name for name in given if name not in expected]
     problems = [

@@ -38,10 +38,20 @@ class Observer:
 
 
 class Mode:
-    __slots__ = ("default_float", "journal", "observers", "recording", "scope", "source", "trace")
+    __slots__ = (
+        "default_float",
+        "evaluating",
+        "journal",
+        "observers",
+        "recording",
+        "scope",
+        "source",
+        "trace",
+    )
 
     def __init__(self) -> None:
         self.recording = True
+        self.evaluating = False  # every module acts as after `eval()`
         self.default_float = np.dtype(np.float32)  # of a floating result with no floating input
         self.scope: Scope | None = None
         self.source: Source | None = None  # set while a graph is replayed, to its original lines

@@ -20,13 +20,30 @@ class SizedCell(nn.Cell):
 
     def checked_size(self, name: str, size: int, divides: int = 0) -> int:
         """Return `size`, which must be a positive integer and a divisor of `divides`."""
-        if not isinstance(size, Integral) or size < 1 or divides % size:
+        if not isinstance(size, Integral) or size is True or size < 1 or divides % size:
             also = f" that divides n_hidden ({divides})" if divides else ""
             raise ValueError(
                 f"{type(self).__name__} expected a positive integer{also} for {name}, "
                 f"but got {size!r}"
             )
         return int(size)
+
+    def require_numbers(self, **numbers: float) -> None:
+        """Refuse True and False, which in PyTorch's cells would be the argument `bias`."""
+        for name, number in numbers.items():
+            if isinstance(number, bool):
+                raise TypeError(
+                    f"{type(self).__name__} expected a number for {name}, but got {number}. It "
+                    "has no argument bias."
+                )
+
+    def require_function(self, name: str, function: Any) -> None:
+        """Refuse an activation that cannot be called, such as its name."""
+        if not callable(function):
+            raise TypeError(
+                f"{type(self).__name__} expected a function such as ts.relu for {name}, but got "
+                f"{function!r}"
+            )
 
     def weights(self, *shape: int) -> nn.Parameter:
         """A new parameter, uniform within ±1/√n_hidden like those of the classic cells."""

@@ -36,6 +36,8 @@ class JordanCell(SizedCell):
     ) -> None:
         super().__init__(n_in, n_hidden)
         self.output_size = self.checked_size("n_out", n_hidden if n_out is None else n_out)
+        if output_activation is not None:
+            self.require_function("output_activation", output_activation)
         self.output_activation = output_activation
         self.W = self.weights(n_in, n_hidden)
         self.V = self.weights(self.output_size, n_hidden)

@@ -27,6 +27,7 @@ class PeepholeLSTMCell(SizedCell):
 
     def __init__(self, n_in: int, n_hidden: int, forget_bias: float = 1.0) -> None:
         super().__init__(n_in, n_hidden)
+        self.require_numbers(forget_bias=forget_bias)
         self.W = self.weights(n_in, 4 * n_hidden)
         self.U = self.weights(n_hidden, 4 * n_hidden)
         self.b = nn.Parameter(np.repeat([0.0, forget_bias, 0.0, 0.0], n_hidden))
@@ -74,6 +75,7 @@ class LayerNormLSTMCell(SizedCell):
         eps: float = 1e-5,
     ) -> None:
         super().__init__(n_in, n_hidden)
+        self.require_numbers(forget_bias=forget_bias)
         self.eps = eps
         self.W = self.weights(n_in, 4 * n_hidden)
         self.U = self.weights(n_hidden, 4 * n_hidden)

@@ -88,6 +88,7 @@ class IndRNNCell(SizedCell):
         max_recurrence: float = 1.0,
     ) -> None:
         super().__init__(n_in, n_hidden)
+        self.require_function("activation", activation)
         if not max_recurrence > 0:
             raise ValueError(f"IndRNNCell expected max_recurrence over 0, but got {max_recurrence}")
         self.activation, self.max_recurrence = activation, max_recurrence

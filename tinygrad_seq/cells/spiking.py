@@ -56,6 +56,7 @@ class LIFCell(SizedCell):
         recurrent: bool = True,
     ) -> None:
         super().__init__(n_in, n_hidden)
+        self.require_numbers(decay=decay, threshold=threshold, slope=slope)
         if not (0 <= decay <= 1 and threshold > 0 and slope >= 0):
             raise ValueError(
                 "LIFCell expected decay from 0 to 1, threshold over 0 and slope of 0 or more, but "

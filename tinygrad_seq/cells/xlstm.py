@@ -62,6 +62,7 @@ class SLSTMCell(HeadedCell):
         self, n_in: int, n_hidden: int, n_heads: int | None = None, forget_bias: float = 3.0
     ) -> None:
         super().__init__(n_in, n_hidden, n_heads)
+        self.require_numbers(forget_bias=forget_bias)
         heads, d = self.n_heads, self.head_size
         self.W = self.weights(n_in, 4 * n_hidden)
         self.U = self.weights(heads, d, 4 * d)
@@ -111,6 +112,7 @@ class MLSTMCell(HeadedCell):
         self, n_in: int, n_hidden: int, n_heads: int | None = None, forget_bias: float = 3.0
     ) -> None:
         super().__init__(n_in, n_hidden, n_heads)
+        self.require_numbers(forget_bias=forget_bias)
         self.W = self.weights(n_in, 4 * n_hidden)
         self.b = nn.Parameter(nn.init.zeros(4 * n_hidden))
         self.W_gates = self.weights(n_in, 2 * self.n_heads)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import threading
 from collections.abc import Callable
 from operator import attrgetter
@@ -14,6 +13,8 @@ from tinygrad_seq import nn
 from tinygrad_seq.autograd.mode import override
 from tinygrad_seq.autograd.tensor import Tensor, wrap
 from tinygrad_seq.interop.torch_function import Bridge, borrowed, copied, handed_over
+from tinygrad_seq.nn import array_attributes
+from tinygrad_seq.nn.copying import independent_copy
 from tinygrad_seq.ops.random import private_stream
 from tinygrad_seq.tree import flatten, unflatten
 
@@ -36,7 +37,7 @@ class TorchModule(torch.nn.Module):
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
-        self.wrapped = module = copy.deepcopy(module)
+        self.wrapped = module = independent_copy(module)
         self.training = module.training
         self._turn = _Turn()
         self._inner = module.named_modules()[1:]
@@ -46,6 +47,8 @@ class TorchModule(torch.nn.Module):
             part = self._part(path)
             part._label, part.training = type(inner).__name__, inner.training
         for path, weight in self._weights:
+            if type(weight) is Tensor:  # calls without a gradient would make it a buffer
+                weight.__class__ = nn.Parameter
             owner, name = self._vacancy(path)
             parameter = torch.nn.Parameter(torch.tensor(weight.array), weight.requires_grad)
             owner.register_parameter(name, parameter)
@@ -78,6 +81,18 @@ class TorchModule(torch.nn.Module):
     def initial_state(self, batch_size: int) -> Any:
         """The initial state of a cell or recurrent layer, as PyTorch's tensors."""
         return self._call(attrgetter("initial_state")(self.wrapped), (batch_size,), {})
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for key, array in array_attributes.saved(self.wrapped.named_modules()).items():
+            destination[prefix + key] = torch.tensor(array)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *others: Any) -> None:
+        """PyTorch gives this a copy of the dict, so the NumPy attributes can be taken out."""
+        keys = [k for k in state_dict if k.startswith(prefix) and array_attributes.is_key(k)]
+        arrays = {key.removeprefix(prefix): state_dict.pop(key).numpy(force=True) for key in keys}
+        array_attributes.Loading(self.wrapped.named_modules(), arrays).apply()
+        super()._load_from_state_dict(state_dict, prefix, *others)
 
     def extra_repr(self) -> str:
         return f"{type(self.wrapped).__name__}({self.wrapped.extra_repr()})"

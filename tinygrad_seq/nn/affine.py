@@ -6,7 +6,7 @@ from typing import Any
 
 from tinygrad_seq.autograd.tensor import Tensor
 from tinygrad_seq.nn import init
-from tinygrad_seq.nn.arguments import is_like, require_sizes, state_error
+from tinygrad_seq.nn.arguments import is_like, require_flags, require_sizes, state_error
 from tinygrad_seq.nn.cell import Cell
 from tinygrad_seq.nn.parameter import Parameter
 from tinygrad_seq.tree import describe
@@ -24,6 +24,7 @@ class AffineCell(Cell):
                 f"{type(self).__name__} expected True or False for bias, but got a function; "
                 "pass it as activation="
             )
+        require_flags(self, bias=bias)
         for name, function in functions.items():
             if function is not None and not callable(function):
                 raise TypeError(

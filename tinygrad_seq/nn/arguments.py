@@ -19,9 +19,20 @@ def require_sizes(owner: object, **sizes: Any) -> None:
             raise ValueError(f"{who} expected {name} to be a positive integer, but got {size!r}")
 
 
+def require_flags(owner: object, **flags: Any) -> None:
+    """Raise unless each of `flags` is true or false, and not a value meant for another argument."""
+    for name, flag in flags.items():
+        if not (isinstance(flag, (int, np.integer, np.bool_)) and flag in (0, 1)):
+            who = owner if isinstance(owner, str) else type(owner).__name__
+            raise TypeError(
+                f"{who} expected True or False for {name}, but got {flag!r:.80}. If that was meant "
+                "for another argument, pass it by name."
+            )
+
+
 def require_probability(owner: object, name: str, value: float) -> None:
     """Raise unless `value` is from 0 to 1."""
-    if not 0 <= value <= 1:
+    if value is True or not 0 <= value <= 1:
         raise ValueError(f"{type(owner).__name__} expected {name} from 0 to 1, but got {value}")
 
 

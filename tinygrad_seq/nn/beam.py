@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tinygrad_seq import ops
-from tinygrad_seq.autograd.mode import no_grad
 from tinygrad_seq.nn.arguments import require_sizes
-from tinygrad_seq.nn.decoder import Decoder, Function
+from tinygrad_seq.nn.decoder import Decoder, Function, decoding
 
 
 class Hypotheses(NamedTuple):
@@ -33,12 +32,13 @@ def beam_search(
     n_best: int | None = None,
     embed: Function = None,
     output: Function = None,
+    keep_dropout: bool = False,
 ) -> Hypotheses:
     """Search for each row's likeliest sequence. Return `(tokens, lengths, scores)`.
 
     Each step keeps the `beam_size` likeliest continuations, and sets aside those that end, with the
     `end` token or at `steps`. The search stops once no other can overtake them. It records no
-    graph. The other arguments are those of `generate`.
+    graph, and modules run as after `eval()`. The other arguments are those of `generate`.
 
     Args:
         length_penalty: a score is log-probability / length ** length_penalty. 0 leaves it alone,
@@ -53,7 +53,7 @@ def beam_search(
             f"beam_search expected a length_penalty of 0 or more and n_best of at most beam_size "
             f"({beam_size}), but got {length_penalty} and {n_best}"
         )
-    with no_grad():
+    with decoding(keep_dropout):
         source = Decoder("beam_search", decoder, start, state, context, end, embed, output)
         decode, tokens, state = source.begin(beam_size, compile=False)
         rows = np.arange(source.batch)[:, None]

@@ -14,7 +14,7 @@ import numpy as np
 from tinygrad_seq.autograd.tensor import Tensor
 from tinygrad_seq.nn import init
 from tinygrad_seq.nn.affine import AffineCell
-from tinygrad_seq.nn.arguments import require_sizes
+from tinygrad_seq.nn.arguments import require_flags, require_sizes
 from tinygrad_seq.nn.parameter import Parameter
 from tinygrad_seq.ops import sigmoid, split, tanh, zeros
 
@@ -127,6 +127,7 @@ class GRUCell(AffineCell):
         reset_after: bool = True,
         recurrent_bias: bool = False,
     ) -> None:
+        require_flags(self, reset_after=reset_after, recurrent_bias=recurrent_bias)
         super().__init__(n_in, n_hidden, 3, bias)
         self.reset_after = reset_after
         self.b_h = Parameter(init.zeros(n_hidden)) if bias and recurrent_bias else None

@@ -62,7 +62,7 @@ class Stack(SequenceLayer):
         require_probability(self, "dropout", dropout)
         self.batch_first = _common_layout(self, layers)
         self.layers = list(layers)
-        self.dropout = dropout
+        self.dropout = float(dropout)
 
     def forward(
         self, xs: Any, state: Any = None, context: Any = None, **options: Any

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 
 from tinygrad_seq import ops
+from tinygrad_seq.autograd.mode import override
 from tinygrad_seq.autograd.tensor import Tensor
 from tinygrad_seq.nn.arguments import cast, shape_of
 from tinygrad_seq.nn.cell import Cell
@@ -19,6 +21,11 @@ from tinygrad_seq.scan.api import scan
 from tinygrad_seq.tree import describe, flatten, tree_map
 
 Function = Callable[[Any], Any] | None
+
+
+def decoding(keep_dropout: bool) -> AbstractContextManager[None]:
+    """The mode to decode in. It is this thread's alone, as another may be training the modules."""
+    return override(recording=False, evaluating=not keep_dropout)
 
 
 class _FunctionCell(Cell):

@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tinygrad_seq import ops
-from tinygrad_seq.autograd.mode import no_grad
 from tinygrad_seq.autograd.tensor import Tensor
 from tinygrad_seq.nn.arguments import require_sizes
-from tinygrad_seq.nn.decoder import Decoder, Function
+from tinygrad_seq.nn.decoder import Decoder, Function, decoding
 from tinygrad_seq.ops.random import categorical
 from tinygrad_seq.scan.api import scan
 
@@ -37,10 +36,11 @@ def generate(
     embed: Function = None,
     output: Function = None,
     compile: bool | None = None,
+    keep_dropout: bool = False,
 ) -> Generated:
     """Generate up to `steps` tokens for each row, in a compiled scan. Return `(tokens, lengths)`.
 
-    It records no graph. Call `eval()` first to switch off dropout.
+    It records no graph. Modules run as after `eval()`, and are not changed.
 
     Args:
         decoder: a cell, a recurrent layer, or a function, which maps `(tokens, state)` to
@@ -56,6 +56,7 @@ def generate(
         embed: applied to the tokens before the decoder, such as an `nn.Embedding`.
         output: applied to the decoder's output to give the logits, such as an `nn.Linear`.
         compile: as for `ts.scan`.
+        keep_dropout: run each module in the mode that it is in.
     """
     if steps != 0:
         require_sizes("generate", steps=steps)
@@ -66,7 +67,7 @@ def generate(
             f"generate expected a temperature of 0 or more, and above 0 with top_k, but got "
             f"{temperature}; 1.0 draws from the model's own distribution"
         )
-    with no_grad():
+    with decoding(keep_dropout):
         source = Decoder("generate", decoder, start, state, context, end, embed, output)
         decode, first, state = source.begin(1, compile)
 

@@ -47,6 +47,15 @@ def _sizes(shape: Any, axes: int = 0) -> tuple[int, ...]:
     return sizes
 
 
+def _require_one_shape(name: str, shape: Any, second: Any, is_last: bool) -> None:
+    """`normal(3, 4)` more likely means a matrix than three numbers whose mean is 4."""
+    if type(shape) is type(second) is int and second > 0 and is_last:
+        raise ValueError(
+            f"init.{name} expected a shape first, and cannot tell what {shape} and {second} mean. "
+            f"Give the shape as one tuple: ({shape},) or ({shape}, {second})."
+        )
+
+
 def constant(shape: Any, value: float, dtype: Any = np.float32) -> np.ndarray:
     """`value` everywhere."""
     return np.full(_sizes(shape), value, dtype)
@@ -64,11 +73,13 @@ def ones(shape: Any, dtype: Any = np.float32) -> np.ndarray:
 
 def uniform(shape: Any, low: float = 0.0, high: float = 1.0, dtype: Any = np.float32) -> np.ndarray:
     """Numbers spread evenly between `low` and `high`."""
+    _require_one_shape("uniform", shape, low, high == 1)
     return generator().uniform(low, high, _sizes(shape)).astype(dtype)
 
 
 def normal(shape: Any, mean: float = 0.0, std: float = 1.0, dtype: Any = np.float32) -> np.ndarray:
     """Normally distributed numbers."""
+    _require_one_shape("normal", shape, mean, std == 1)
     return generator().normal(mean, std, _sizes(shape)).astype(dtype)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from tinygrad_seq import ops
 from tinygrad_seq.autograd.tensor import Tensor
 from tinygrad_seq.nn import init
-from tinygrad_seq.nn.arguments import require_probability, require_sizes
+from tinygrad_seq.nn.arguments import require_flags, require_probability, require_sizes
 from tinygrad_seq.nn.module import Module
 from tinygrad_seq.nn.parameter import Parameter
 from tinygrad_seq.ops.axes import integers
@@ -22,6 +22,7 @@ class Linear(Module):
 
     def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
         require_sizes(self, in_features=in_features, out_features=out_features)
+        require_flags(self, bias=bias)
         self.in_features, self.out_features = in_features, out_features
         bound = in_features**-0.5
         self.W = Parameter(init.uniform((in_features, out_features), -bound, bound))
@@ -63,7 +64,7 @@ class Embedding(Module):
         vectors = ops.embedding(self.W, ids)
         if self.padding_idx is None:
             return vectors
-        padding = ops.expand_dims(ops.as_tensor(ids) == self.padding_idx, -1)
+        padding = ops.expand_dims(ops.as_tensor(ids) == self.padding_idx % len(self.W), -1)
         return ops.where(padding, vectors.detach(), vectors)
 
     def extra_repr(self) -> str:
@@ -82,7 +83,13 @@ class LayerNorm(Module):
     ) -> None:
         self.normalized_shape = shape = integers(normalized_shape)
         require_sizes(self, normalized_shape=min(shape, default=0))
-        self.eps = eps
+        require_flags(self, elementwise_affine=elementwise_affine, bias=bias)
+        if eps < 0 or (isinstance(eps, (int, np.integer)) and (eps > 0 or eps is False)):
+            raise ValueError(
+                f"LayerNorm expected a small number second, for eps, but got {eps}. Give several "
+                "sizes as one tuple, and elementwise_affine by name."
+            )
+        self.eps = float(eps)
         self.weight = Parameter(init.ones(shape)) if elementwise_affine else None
         self.bias = Parameter(init.zeros(shape)) if elementwise_affine and bias else None
 
@@ -109,7 +116,7 @@ class Dropout(Module):
 
     def __init__(self, p: float = 0.5) -> None:
         require_probability(self, "p", p)
-        self.p = p
+        self.p = float(p)
 
     def forward(self, x: Any) -> Tensor:
         """`x` with some elements dropped, or `x` itself after `eval()`."""

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -11,22 +12,41 @@ from tinygrad_seq import ops
 from tinygrad_seq.autograd.mode import thread
 from tinygrad_seq.autograd.place import Scope
 from tinygrad_seq.autograd.tensor import Tensor, wrap
-from tinygrad_seq.nn.parameter import Parameter
-from tinygrad_seq.saved_state import checked_arrays
+from tinygrad_seq.nn import array_attributes
+from tinygrad_seq.nn.arguments import require_flags
+from tinygrad_seq.nn.assignments import SUSPECT, check_assignment
+from tinygrad_seq.nn.parameter import Parameter, is_parameter
+from tinygrad_seq.saved_state import Parameters, checked_arrays, require_dict, updating
+
+
+class Unmatched(NamedTuple):
+    """The paths that a loaded state lacked, and those that the module had no place for."""
+
+    missing_keys: list[str]
+    unexpected_keys: list[str]
 
 
 class Module:
     """A function with parameters. Set them as attributes, and write `forward`.
 
     Parameters and inner modules are found in attributes, and in the lists, tuples and dicts among
-    those. One that is reached twice counts once, under its first path. Any other Tensor found there
-    is a buffer: it is saved and cast, and never trained. `super().__init__()` is not needed.
-
-    Attributes:
-        training: whether layers such as `Dropout` are active. `train` and `eval` set it.
+    those. One that is reached twice counts once, under its first path. A leaf made with
+    `requires_grad=True` counts as a parameter. Any other Tensor found there is a buffer: it is
+    saved and cast, and never trained. NumPy arrays are saved too. `super().__init__()` is not
+    needed.
     """
 
-    training = True
+    @property
+    def training(self) -> bool:
+        """Whether layers such as `Dropout` are active. `train` and `eval` set it.
+
+        On a thread that is inside `generate` or `beam_search`, it reads False.
+        """
+        return self.__dict__.get("training", True) and not thread.mode.evaluating
+
+    @training.setter
+    def training(self, mode: bool) -> None:
+        self.__dict__["training"] = mode
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """The computation. Call the module itself, so that pictures know whose operations ran."""
@@ -42,6 +62,8 @@ class Module:
             mode.scope = around
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if SUSPECT.fullmatch(name):
+            check_assignment(self, name, value)
         if type(value) not in _PLAIN and not isinstance(value, Module):
             for path, member in _members({name: value}, "", {id(self): ("", self)}).values():
                 if isinstance(member, Parameter) and member.name is None:
@@ -66,15 +88,18 @@ class Module:
 
     def named_parameters(self) -> list[tuple[str, Parameter]]:
         """Each parameter, frozen ones included, with its path, such as `layers.0.cell.W`."""
-        return self._named(Parameter)
+        return [pair for pair in self._named(Tensor) if is_parameter(pair[1])]
 
     def parameters(self) -> list[Parameter]:
         """Each parameter, frozen ones included."""
-        return [parameter for _, parameter in self._named(Parameter)]
+        paths = {parameter: path for path, parameter in self.named_parameters()}
+        parameters = Parameters(paths)
+        parameters.paths = paths
+        return parameters
 
     def named_buffers(self) -> list[tuple[str, Tensor]]:
         """Each Tensor that is not a parameter, with its path."""
-        return [pair for pair in self._named(Tensor) if not isinstance(pair[1], Parameter)]
+        return [pair for pair in self._named(Tensor) if not is_parameter(pair[1])]
 
     def named_modules(self) -> list[tuple[str, Module]]:
         """This module, whose path is "", and each module inside it."""
@@ -92,6 +117,7 @@ class Module:
 
     def train(self, mode: bool = True) -> Self:
         """Set `training` here and in every module inside. Return this module."""
+        require_flags("train", mode=mode)
         for module in self.modules():
             module.training = bool(mode)
         return self
@@ -102,12 +128,14 @@ class Module:
 
     def zero_grad(self) -> None:
         """Set every parameter's `.grad` to None."""
-        for _, parameter in self._named(Parameter):
+        for _, parameter in self.named_parameters():
             parameter._grad = None
 
     def requires_grad_(self, wanted: bool = True) -> Self:
         """Freeze or unfreeze every parameter. Return this module."""
         for parameter in self.parameters():
+            if type(parameter) is Tensor:  # or once frozen, it would pass for a buffer
+                parameter.__class__ = Parameter
             parameter.requires_grad = wanted
         return self
 
@@ -116,31 +144,61 @@ class Module:
         dtype = np.dtype(dtype)
         if dtype.kind != "f":
             raise TypeError(f"a module's astype expected a floating dtype, but got {dtype}")
-        for _, tensor in self._named(Tensor):
-            if tensor.dtype.kind == "f" and tensor.dtype != dtype:
-                _refill(tensor, ops.to_array(tensor.array, dtype))
-                if tensor._grad is not None:
-                    tensor._grad = wrap(ops.to_array(tensor._grad.array, dtype))
+        with updating:
+            for _, tensor in self._named(Tensor):
+                if tensor.dtype.kind == "f" and tensor.dtype != dtype:
+                    _refill(tensor, ops.to_array(tensor.array, dtype))
+                    if tensor._grad is not None:
+                        tensor._grad = wrap(ops.to_array(tensor._grad.array, dtype))
         return self
 
     def state_dict(self) -> dict[str, np.ndarray]:
-        """The parameters and buffers by path, as read-only arrays that training leaves alone."""
-        return {path: tensor.numpy() for path, tensor in self._tensors_by_path().items()}
+        """The parameters and buffers by path, as read-only arrays that training leaves alone.
 
-    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
+        NumPy attributes follow, under keys such as `cell.reservoir:numpy`.
+        """
+        with updating:
+            state = {path: tensor.numpy() for path, tensor in self._tensors_by_path().items()}
+            return state | array_attributes.saved(self.named_modules())
+
+    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> Unmatched:
         """Copy in what `state_dict` gave, keeping this module's dtypes. An error changes nothing.
 
-        `strict=False` loads the paths that both have, and ignores the others.
+        `strict=False` loads the paths that both have, of which there must be one. It returns the
+        others, as `(missing_keys, unexpected_keys)`.
         """
-        tensors = self._tensors_by_path()
-        for path, array in checked_arrays(type(self).__name__, tensors, state, strict).items():
-            _refill(tensors[path], array)
+        owner, tensors = type(self).__name__, self._tensors_by_path()
+        require_dict(owner, state)
+        given = {key: value for key, value in state.items() if not array_attributes.is_key(key)}
+        checked = checked_arrays(owner, tensors, given, strict)
+        arrays = array_attributes.Loading(self.named_modules(), state)
+        missing = [path for path in tensors if path not in given] + arrays.missing
+        unexpected = [key for key in given if key not in tensors] + arrays.unexpected
+        if strict and (missing or unexpected):
+            warnings.warn(
+                f"{owner} loaded its tensors, but not the NumPy attributes {missing + unexpected}, "
+                "which only it or only the saved state has. If its results depend on them, set "
+                "them as they were.",
+                stacklevel=2,
+            )
+        elif (missing or unexpected) and not (checked or arrays.matched):
+            raise ValueError(
+                f"{owner} found none of its paths, such as {missing[:3]}, among the keys "
+                f"{unexpected[:3]}. Rename the keys, or load them into the part that they are of. "
+                "For PyTorch's keys, use interop.load_torch_state."
+            )
+        with updating:
+            for path, array in checked.items():
+                _refill(tensors[path], array)
+            arrays.apply()
+        return Unmatched(missing, unexpected)
 
     # Printing
 
     def extra_repr(self) -> str:
         """What printing shows in the parentheses. By default, the shapes of its own parameters."""
-        return ", ".join(f"{path}: {each.shape}" for path, each in _own(self, Parameter))
+        own = [pair for pair in _own(self, Tensor) if is_parameter(pair[1])]
+        return ", ".join(f"{path}: {each.shape}" for path, each in own)
 
     def __repr__(self) -> str:
         return "\n".join(_outline(self, "", {}))
@@ -204,4 +262,4 @@ def parameter_dtype(module: Module) -> np.dtype | None:
         for inner in value.__dict__.values() if isinstance(value, Module) else (value,):
             if isinstance(inner, Parameter):
                 return inner.array.dtype
-    return next((parameter.dtype for parameter in module.parameters()), None)
+    return next((parameter.dtype for _, parameter in module.named_parameters()), None)

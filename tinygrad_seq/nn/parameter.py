@@ -25,6 +25,11 @@ class Parameter(Tensor):
         requires_grad: bool = True,
         name: str | None = None,
     ) -> None:
+        if isinstance(dtype, bool):
+            raise TypeError(
+                f"Parameter expected a dtype second, but got {dtype}; write "
+                f"nn.Parameter(values, requires_grad={dtype})"
+            )
         values = array.numpy() if isinstance(array, Tensor) else array
         super().__init__(values, dtype, requires_grad, name)
 
@@ -33,3 +38,8 @@ class Parameter(Tensor):
         if not thread.mode.recording:
             return self.assign(result)
         return super()._augmented(result, operand)
+
+
+def is_parameter(tensor: Tensor) -> bool:
+    """Whether a module that holds `tensor` trains it."""
+    return isinstance(tensor, Parameter) or (tensor.is_tracked() and tensor.is_leaf)

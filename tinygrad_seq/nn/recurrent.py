@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from typing import Any
 
 import numpy as np
@@ -10,8 +9,16 @@ import numpy as np
 from tinygrad_seq import ops
 from tinygrad_seq.autograd.mode import override
 from tinygrad_seq.autograd.tensor import Tensor
-from tinygrad_seq.nn.arguments import cast, is_like, require_pair, shape_of, state_error
+from tinygrad_seq.nn.arguments import (
+    cast,
+    is_like,
+    require_flags,
+    require_pair,
+    shape_of,
+    state_error,
+)
 from tinygrad_seq.nn.cell import Cell, begun, defines_initial_state, knows_its_state, rows_of
+from tinygrad_seq.nn.copying import independent_copy
 from tinygrad_seq.nn.module import parameter_dtype
 from tinygrad_seq.nn.sequence_layer import SequenceLayer, Step
 from tinygrad_seq.ops.random import private_stream
@@ -35,6 +42,7 @@ class Recurrent(SequenceLayer):
                 f"{cell if isinstance(cell, type) else type(cell).__name__}. To run a plain "
                 "function, use ts.scan."
             )
+        require_flags(self, batch_first=batch_first)
         self.cell = cell
         self.batch_first = batch_first
         self._recordings = Recordings()
@@ -144,7 +152,7 @@ def _lacks_batch_axis(cell: Cell, xs: Any) -> bool:
     widths = {width, width + getattr(cell, "hidden_size", 0)}
     if not any(widths.intersection(parameter.shape) for parameter in cell.parameters()):
         return False
-    rows, twin = width + 1, copy.deepcopy(cell)
+    rows, twin = width + 1, independent_copy(cell)
     with override(recording=False, observers=()), private_stream(0), np.errstate(all="ignore"):
         try:
             twin(ops.ones(rows, xs.dtype), twin.initial_state(rows), **twin.begin(rows))

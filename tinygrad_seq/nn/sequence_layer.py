@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable
 from typing import Any
 
 from tinygrad_seq.autograd.mode import no_grad
 from tinygrad_seq.nn.arguments import require_sizes
+from tinygrad_seq.nn.copying import snapshot
 from tinygrad_seq.nn.module import Module
 from tinygrad_seq.nn.stream import Stream
 
@@ -32,12 +32,23 @@ class SequenceLayer(Module):
         """Begin a sequence, and return `step(x, state)`: one time step of the whole layer."""
         raise NotImplementedError
 
-    def stream(self, batch_size: int = 1, state: Any = None, context: Any = None) -> Stream:
+    def stream(
+        self,
+        batch_size: int = 1,
+        state: Any = None,
+        context: Any = None,
+        *,
+        keep_dropout: bool = False,
+    ) -> Stream:
         """Serve one step at a time: `y = s(x)`, on arrays of (batch, ...).
 
-        The stream has its own copy of the layer as it is now, so call `eval()` first to switch off
-        dropout. It records no graph.
+        The stream has its own copy of every weight that the layer uses, so later updates do not
+        reach it. It records no graph, and runs as after `eval()` unless `keep_dropout` is set.
         """
         require_sizes("stream", batch_size=batch_size)
         with no_grad():
-            return Stream(copy.deepcopy(self), batch_size, state, context)
+            (layer, state, context), modules = snapshot(self, state, context)
+            if not keep_dropout:
+                for module in modules:
+                    module.training = False
+            return Stream(layer, batch_size, state, context)

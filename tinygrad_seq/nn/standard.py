@@ -9,7 +9,7 @@ import numpy as np
 
 from tinygrad_seq import ops
 from tinygrad_seq.autograd.tensor import Tensor
-from tinygrad_seq.nn.arguments import cast, require_sizes, shape_of, state_error
+from tinygrad_seq.nn.arguments import cast, require_flags, require_sizes, shape_of, state_error
 from tinygrad_seq.nn.cell import Cell
 from tinygrad_seq.nn.classic import GRUCell, LSTMCell, RNNCell
 from tinygrad_seq.nn.combined import Bidirectional, Stack
@@ -38,6 +38,7 @@ class StandardStack(Stack):
         proj_size: int = 0,
     ) -> None:
         require_sizes(self, input_size=input_size, hidden_size=hidden_size, num_layers=num_layers)
+        require_flags(self, bias=bias, batch_first=batch_first, bidirectional=bidirectional)
         self.input_size, self.hidden_size, self.num_layers = input_size, hidden_size, num_layers
         self.bias, self.bidirectional, self.proj_size = bias, bool(bidirectional), proj_size
         directions = 2 if bidirectional else 1

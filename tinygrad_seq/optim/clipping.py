@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_seq.autograd.tensor import wrap
+from tinygrad_seq.autograd.tensor import Tensor, wrap
 from tinygrad_seq.native import memory
 from tinygrad_seq.ops.sweeps import swept
-from tinygrad_seq.optim.optimizer import tensor_list
+from tinygrad_seq.optim.optimizer import is_finite, tensor_list, widened
+from tinygrad_seq.saved_state import updating
 
 _SWEPT_FROM = 1 << 14  # elements
 _TINY = 1e-12  # below this norm, float32 squares may have underflowed
@@ -23,6 +24,8 @@ def clip_grad_norm(
     """Scale all the gradients alike, so that their joint norm is at most `max_norm`.
 
     Return the norm that they had. It is finite whenever the gradients are, even in float32.
+    A gradient that is not finite is left for the optimiser's step to report, and the others are
+    clipped without it.
     """
     norm_type = float(norm_type)
     if not (max_norm >= 0 and norm_type > 0):
@@ -30,17 +33,21 @@ def clip_grad_norm(
             f"clip_grad_norm expected a max_norm of 0 or more and a positive norm_type, but got "
             f"{max_norm} and {norm_type}"
         )
-    tensors = _with_gradients("clip_grad_norm", parameters)
-    norm = _norm([tensor._grad.array for tensor in tensors], norm_type)
-    if error_if_nonfinite and not math.isfinite(norm):
-        raise RuntimeError(
-            f"clip_grad_norm expected finite gradients, but their norm is {norm}; "
-            "ts.detect_anomaly() finds where that starts"
-        )
-    scale = float(max_norm) / (norm + 1e-6)
-    if not scale >= 1 and max_norm != math.inf:
-        for tensor in tensors:
-            tensor._grad = wrap(_scaled(tensor._grad.array, scale))
+    with updating:
+        gradients = _gradients("clip_grad_norm", parameters)
+        norm = finite_norm = _norm(list(gradients.values()), norm_type)
+        if not math.isfinite(norm):
+            if error_if_nonfinite:
+                raise RuntimeError(
+                    f"clip_grad_norm expected finite gradients, but their norm is {norm}; "
+                    "ts.detect_anomaly() finds where that starts"
+                )
+            gradients = {tensor: grad for tensor, grad in gradients.items() if is_finite(grad)}
+            finite_norm = _norm(list(gradients.values()), norm_type)
+        scale = float(max_norm) / (finite_norm + 1e-6)
+        if scale < 1:
+            for tensor, grad in gradients.items():
+                tensor._grad = wrap(_scaled(grad, scale).astype(tensor.dtype, copy=False))
     return np.float64(norm)
 
 
@@ -49,20 +56,28 @@ def _scaled(array: Any, scale: float) -> Any:
         factor: Any = np.float64(scale)
     elif found := swept(operator.mul, (array, factor := array.dtype.type(scale)), _SWEPT_FROM):
         return found[0]
-    with np.errstate(invalid="ignore"):
-        return np.multiply(array, factor, memory.empty(array.shape, array.dtype))
+    return np.multiply(array, factor, memory.empty(array.shape, array.dtype))
 
 
 def clip_grad_value(parameters: Any, clip_value: float) -> None:
-    """Clip every element of every gradient to ±`clip_value`."""
+    """Clip every element of every gradient to ±`clip_value`. NaN stays NaN."""
     if not clip_value >= 0:
         raise ValueError(f"clip_grad_value expected a limit of 0 or more, but got {clip_value}")
-    for tensor in _with_gradients("clip_grad_value", parameters):
-        tensor._grad = wrap(np.clip(tensor._grad.array, -float(clip_value), float(clip_value)))
+    with updating:
+        for tensor, grad in _gradients("clip_grad_value", parameters).items():
+            clipped = np.clip(grad, -float(clip_value), float(clip_value))
+            tensor._grad = wrap(clipped.astype(tensor.dtype, copy=False))
 
 
-def _with_gradients(owner: str, parameters: Any) -> list[Any]:
-    return [t for t in dict.fromkeys(tensor_list(owner, parameters)) if t._grad is not None]
+def _gradients(owner: str, parameters: Any) -> dict[Tensor, Any]:
+    tensors = tensor_list(owner, parameters)
+    gradients = {each: widened(grad.array) for each in tensors if (grad := each._grad) is not None}
+    if tensors and not gradients and all(type(t) is Tensor and not t.is_tracked() for t in tensors):
+        raise ValueError(
+            f"{owner} expected parameters, but got tensors that have no gradient and need none. "
+            "Pass model.parameters(), and not their gradients."
+        )
+    return gradients
 
 
 @np.errstate(over="ignore", under="ignore", invalid="ignore")

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import copy
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tinygrad_seq.autograd.tensor import Tensor
 from tinygrad_seq.optim.optimizer import Optimizer
-from tinygrad_seq.saved_state import require_names
+from tinygrad_seq.saved_state import require_dict, require_names, updating
 
 
 class LRScheduler:
@@ -33,13 +34,38 @@ class LRScheduler:
         return [group["lr"] for group in self.optimizer.param_groups]
 
     def state_dict(self) -> dict[str, Any]:
-        """The settings and the progress. The rates themselves are in the optimiser's state."""
-        return copy.deepcopy({k: v for k, v in vars(self).items() if k != "optimizer"})
+        """The settings, the progress, and the present rate of each group."""
+        with updating:
+            own = {name: value for name, value in vars(self).items() if name != "optimizer"}
+            return copy.deepcopy(own) | {"group_lrs": self.get_last_lr()}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        """Go back to what `state_dict` gave. An error changes nothing."""
-        require_names(type(self).__name__, self.state_dict(), saved)
-        vars(self).update(copy.deepcopy(dict(saved)))
+        """Go back to what `state_dict` gave, rates included. An error changes nothing."""
+        require_dict(type(self).__name__, saved)
+        own, groups = copy.deepcopy(dict(saved)), self.optimizer.param_groups
+        rates = own.pop("group_lrs", None)  # which format 1 lacks
+        require_names(type(self).__name__, [k for k in self.state_dict() if k != "group_lrs"], own)
+        fits = rates is None or len(rates) == len(groups)
+        self._require(fits, f"a saved rate for each of {len(groups)} groups", rates)
+        with updating:
+            if (
+                rates is None
+                and own["last_epoch"]
+                and not (self.last_epoch or self.optimizer.state)
+            ):
+                rates = self._rates_reached(own)
+            vars(self).update(own)
+            for group, rate in zip(groups, rates or ()):
+                group["lr"] = rate
+
+    def _rates_reached(self, saved: Mapping[str, Any]) -> list[float]:
+        """The rates of a new optimiser after the epochs of a state that was saved without them."""
+        warnings.warn(
+            f"this {type(self).__name__} was saved without its learning rates. Load its optimiser "
+            "too, or set optimizer.lr.",
+            stacklevel=3,
+        )
+        return self.get_last_lr()
 
 
 class StepLR(LRScheduler):
@@ -47,16 +73,21 @@ class StepLR(LRScheduler):
 
     def __init__(self, optimizer: Optimizer, step_size: int, gamma: float = 0.1) -> None:
         super().__init__(optimizer)
-        self._require(step_size >= 1, "a step_size of 1 or more", step_size)
+        self._require(step_size >= 1 and step_size % 1 == 0, "a whole step_size from 1", step_size)
         self._require(gamma >= 0, "a gamma of 0 or more", gamma)
         self.step_size, self.gamma = step_size, gamma
 
     def step(self) -> None:
         """End an epoch."""
-        self.last_epoch += 1
-        if self.last_epoch % self.step_size == 0:
-            for group in self.optimizer.param_groups:
-                group["lr"] *= self.gamma
+        with updating:
+            self.last_epoch += 1
+            if self.last_epoch % self.step_size == 0:
+                for group in self.optimizer.param_groups:
+                    group["lr"] *= self.gamma
+
+    def _rates_reached(self, saved: Mapping[str, Any]) -> list[float]:
+        factor = saved["gamma"] ** (saved["last_epoch"] // saved["step_size"])
+        return [rate * factor for rate in self.get_last_lr()]
 
 
 class CosineAnnealingLR(LRScheduler):
@@ -72,20 +103,26 @@ class CosineAnnealingLR(LRScheduler):
         self.T_max, self.eta_min = T_max, eta_min
         self.base_lrs = self.get_last_lr()
 
-    def _height(self, epoch: int) -> float:
-        return math.cos(math.pi * epoch / (2 * self.T_max)) ** 2
-
     def step(self) -> None:
         """End an epoch."""
-        self.base_lrs += self.get_last_lr()[len(self.base_lrs) :]  # of groups added since
-        before, after = self._height(self.last_epoch), self._height(self.last_epoch + 1)
-        at_bottom = self.last_epoch % (2 * self.T_max) == self.T_max  # nothing is left to scale
-        for group, base in zip(self.optimizer.param_groups, self.base_lrs):
-            if at_bottom:
-                group["lr"] += (base - self.eta_min) * after
-            else:
-                group["lr"] = self.eta_min + (group["lr"] - self.eta_min) * after / before
-        self.last_epoch += 1
+        with updating:
+            self.base_lrs += self.get_last_lr()[len(self.base_lrs) :]  # of groups added since
+            before, after = (_height(self.last_epoch + ahead, self.T_max) for ahead in (0, 1))
+            at_bottom = self.last_epoch % (2 * self.T_max) == self.T_max  # nothing left to scale
+            for group, base in zip(self.optimizer.param_groups, self.base_lrs):
+                if at_bottom:
+                    group["lr"] += (base - self.eta_min) * after
+                else:
+                    group["lr"] = self.eta_min + (group["lr"] - self.eta_min) * after / before
+            self.last_epoch += 1
+
+    def _rates_reached(self, saved: Mapping[str, Any]) -> list[float]:
+        height, floor = _height(saved["last_epoch"], saved["T_max"]), saved["eta_min"]
+        return [floor + (base - floor) * height for base in saved["base_lrs"]]
+
+
+def _height(epoch: int, T_max: int) -> float:
+    return math.cos(math.pi * epoch / (2 * T_max)) ** 2
 
 
 class ReduceLROnPlateau(LRScheduler):
@@ -93,8 +130,8 @@ class ReduceLROnPlateau(LRScheduler):
 
     Args:
         mode: whether the metric should reach a "min" or a "max".
-        threshold: the least change that counts: a share of the best so far if `threshold_mode` is
-            "rel", and an amount if it is "abs".
+        threshold: the least change that counts: a share of the size of the best so far if
+            `threshold_mode` is "rel", and an amount if it is "abs".
         cooldown: epochs to wait after a reduction before counting again.
         min_lr: a floor for the rate, or one for each group.
         eps: a smaller reduction than this is not made.
@@ -116,6 +153,8 @@ class ReduceLROnPlateau(LRScheduler):
         self._require(mode in ("min", "max"), 'mode "min" or "max"', mode)
         self._require(threshold_mode in ("rel", "abs"), '"rel" or "abs"', threshold_mode)
         self._require(0 <= factor < 1, "a factor of at least 0 and below 1", factor)
+        is_amount = not isinstance(threshold, bool)  # PyTorch once had `verbose` in its place
+        self._require(is_amount and threshold >= 0, "a threshold of 0 or more", threshold)
         self.mode, self.factor, self.patience = mode, factor, patience
         self.threshold, self.threshold_mode = threshold, threshold_mode
         self.cooldown, self.min_lr, self.eps = cooldown, min_lr, eps
@@ -131,12 +170,19 @@ class ReduceLROnPlateau(LRScheduler):
 
     def _improves(self, metric: float) -> bool:
         margin = -self.threshold if self.mode == "min" else self.threshold
-        bar = self.best * (1 + margin) if self.threshold_mode == "rel" else self.best + margin
+        if self.threshold_mode == "rel" and math.isfinite(self.best):
+            bar = self.best * (1 + margin if self.best > 0 else 1 - margin)
+        else:
+            bar = self.best + margin
         return metric < bar if self.mode == "min" else metric > bar
 
     def step(self, metrics: Any) -> None:
         """End an epoch, given its validation loss or score."""
         metric = float(metrics.item() if isinstance(metrics, Tensor) else metrics)
+        with updating:
+            self._count(metric)
+
+    def _count(self, metric: float) -> None:
         self.last_epoch += 1
         self.num_bad_epochs += 1
         if self._improves(metric):

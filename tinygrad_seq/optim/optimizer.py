@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -13,7 +14,8 @@ from tinygrad_seq.autograd.nodes import LARGE
 from tinygrad_seq.autograd.tensor import Tensor, wrap
 from tinygrad_seq.ops.bulk import by_elements
 from tinygrad_seq.ops.sweeps import swept
-from tinygrad_seq.saved_state import checked_arrays, require_names
+from tinygrad_seq.optim.order import are_the_same, in_order
+from tinygrad_seq.saved_state import checked_arrays, require_names, updating
 
 # `rule(parameter, gradient, *state, **scalars)` returns `(parameter, *state)`. It is pure and
 # elementwise, works on arrays and on Tensors alike, and never branches on a scalar.
@@ -34,6 +36,11 @@ def tensor_list(owner: str, parameters: Any) -> list[Tensor]:
     if isinstance(parameters, Tensor):
         return [parameters]
     tensors = list(parameters) if isinstance(parameters, Iterable) else [parameters]
+    if not tensors and isinstance(parameters, Iterator):
+        raise ValueError(
+            f"{owner} expected parameters, but got a generator with none left. A generator can be "
+            "read only once; keep list(...) of it, or pass model.parameters()."
+        )
     for tensor in tensors:
         if not isinstance(tensor, Tensor):
             raise TypeError(
@@ -41,6 +48,16 @@ def tensor_list(owner: str, parameters: Any) -> list[Tensor]:
                 "pass model.parameters()"
             )
     return tensors
+
+
+def is_finite(array: Any) -> bool:
+    """Whether an array is free of NaN and infinity."""
+    return np.count_nonzero(np.isfinite(array)) == array.size  # quicker than `.all()`
+
+
+def widened(array: Any) -> Any:
+    """`array` in float32 if it is float16, where a small gradient's square, and eps, would be 0."""
+    return array.astype(np.float32) if array.itemsize < 4 else array
 
 
 class Optimizer:
@@ -51,22 +68,27 @@ class Optimizer:
     Attributes:
         param_groups: a dict for each group, with its "params" and options, which may be changed.
         state: for each parameter that has been updated, its "step" count and its running averages.
+            Those of a float16 parameter are float32.
     """
 
     state_names: ClassVar[tuple[str, ...]] = ()  # every array that a rule may keep
+    kind_options: ClassVar[tuple[str, ...]] = ()  # those that make it another optimiser
 
     def __init__(self, params: Any, **defaults: Any) -> None:
         self.defaults = defaults
         self.param_groups: list[Group] = []
         self.state: dict[Tensor, dict[str, Any]] = {}
+        self._paths: dict[Tensor, str] = {}  # in the model, where those are known
         many = isinstance(params, Iterable) and not isinstance(params, (Tensor, dict))
         items = list(params) if many else [params]
         if not items:
             raise ValueError(
-                f"{type(self).__name__} expected parameters, but got none; wrap the model's "
-                "weights in nn.Parameter"
+                f"{type(self).__name__} expected parameters, but got none. Wrap the model's "
+                "weights in nn.Parameter, and pass no generator that has been read before."
             )
-        for group in items if all(isinstance(i, dict) for i in items) else [{"params": items}]:
+        if not all(isinstance(item, dict) for item in items):
+            items = [{"params": items if isinstance(params, Iterator) else params}]
+        for group in items:
             self.add_param_group(group)
 
     @property
@@ -77,8 +99,9 @@ class Optimizer:
     @lr.setter
     def lr(self, value: float) -> None:
         self._require(value >= 0, "lr", "of 0 or more", {"lr": value})
-        for group in self.param_groups:
-            group["lr"] = value
+        with updating:
+            for group in self.param_groups:
+                group["lr"] = value
 
     def rule(self, group: Group) -> tuple[Rule, tuple[str, ...]]:
         """The update rule under a group's options, and the names of its state, in order."""
@@ -107,17 +130,25 @@ class Optimizer:
                 f'{name} expected a group with "params", and any of {["name", *self.defaults]}, '
                 f"but got the keys {list(group)}"
             )
+        if isinstance(group["params"], (set, frozenset)):
+            raise TypeError(
+                f"{name} expected a list of parameters, but got a set, whose order differs between "
+                "runs and would mix up a saved state; pass a list"
+            )
         tensors = list(dict.fromkeys(tensor_list(name, group["params"])))
         if not all(tensor.is_leaf for tensor in tensors):
             raise ValueError(
                 f"{name} can update only leaves, but got the result of an operation; "
                 "make it an nn.Parameter"
             )
-        if not set(self._parameters()).isdisjoint(tensors):
-            raise ValueError(f"{name} got one parameter in two groups; keep it in one of them")
+        paths = getattr(group["params"], "paths", {})
         group = {**self.defaults, **group, "params": tensors}
         self.check_options(group)
-        self.param_groups.append(group)
+        with updating:
+            if not set(self._parameters()).isdisjoint(tensors):
+                raise ValueError(f"{name} got one parameter in two groups; keep it in one of them")
+            self.param_groups.append(group)
+            self._paths.update({tensor: paths[tensor] for tensor in tensors if tensor in paths})
 
     def _parameters(self) -> list[Tensor]:
         return [parameter for group in self.param_groups for parameter in group["params"]]
@@ -131,22 +162,56 @@ class Optimizer:
                 parameter.grad = np.zeros(parameter.shape, parameter.dtype)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Update the parameters. If there is a `closure`, call it first, and return its result."""
+        """Update the parameters. If there is a `closure`, call it first, and return its result.
+
+        If any gradient holds NaN or infinity, the step changes nothing, and warns.
+        """
         if thread.mode.trace is not None:
             thread.mode.trace.refuse("steps an optimiser", "do that after the scan")
         loss = None
         if closure is not None:
             with override(recording=True):
                 loss = closure()
+        with updating:
+            # Each gradient is read once, so the one that is checked is the one that is used.
+            gradients = {
+                parameter: grad.array
+                for parameter in self._parameters()
+                if (grad := parameter._grad) is not None and parameter.requires_grad
+            }
+            faulty = [parameter for parameter, grad in gradients.items() if not is_finite(grad)]
+            if not faulty:
+                self._update_all(gradients)
+        if faulty:
+            warnings.warn(self._skipped(faulty), RuntimeWarning, stacklevel=2)
+        return loss
+
+    def _skipped(self, faulty: list[Tensor]) -> str:
+        first = faulty[0]
+        name = self._paths.get(first) or first.name
+        label = (
+            repr(name)
+            if name
+            else f"parameter {list(map(id, self._parameters())).index(id(first))}"
+        )
+        others = f" and {len(faulty) - 1} more" if faulty[1:] else ""
+        return (
+            f"{type(self).__name__} skipped a step, because of NaN or infinity in the gradient of "
+            f"{label} {first.shape}{others}. Run the forward and backward passes inside "
+            "`with ts.detect_anomaly():` to find where that starts."
+        )
+
+    def _update_all(self, gradients: dict[Tensor, Any]) -> None:
         for group in self.param_groups:
             rule, names = self.rule(group)
             for parameter in group["params"]:
-                if parameter._grad is not None and parameter.requires_grad:
-                    self._update(parameter, group, rule, names)
-        return loss
+                if parameter in gradients:
+                    self._update(parameter, gradients[parameter], group, rule, names)
 
-    def _update(self, parameter: Any, group: Group, rule: Rule, names: tuple[str, ...]) -> None:
-        value = parameter.array
+    def _update(
+        self, parameter: Tensor, grad: Any, group: Group, rule: Rule, names: tuple[str, ...]
+    ) -> None:
+        value = widened(parameter.array)
         kept = self.state.get(parameter, {"step": 0})
         step = kept["step"] + 1
         scalars = self.scalars(group, step, any(name not in kept for name in names))
@@ -155,53 +220,81 @@ class Optimizer:
             kept[name].astype(value.dtype, copy=False) if name in kept else np.zeros_like(value)
             for name in names
         ]
-        value, *state = run_rule(rule, [value, parameter._grad.array, *state], scalars)
-        parameter._renew(value, True)  # the array is new and ours, so it needs no copy
+        value, *state = run_rule(rule, [value, widened(grad), *state], scalars)
+        # The array is new and ours, so it needs no copy.
+        parameter._renew(value.astype(parameter.array.dtype, copy=False), True)
         self.state[parameter] = {**kept, "step": step, **dict(zip(names, state))}
 
     def state_dict(self) -> dict[str, Any]:
         """The options and a copy of the state, with each parameter given by its position."""
-        positions = {parameter: index for index, parameter in enumerate(self._parameters())}
-        return {
-            "state": {
-                index: {
-                    name: value if name == "step" else np.array(value)
-                    for name, value in self.state[parameter].items()
-                }
-                for parameter, index in positions.items()
-                if parameter in self.state
-            },
-            "param_groups": [
-                {**group, "params": [positions[parameter] for parameter in group["params"]]}
-                for group in self.param_groups
-            ],
-        }
+        with updating:
+            positions = {parameter: index for index, parameter in enumerate(self._parameters())}
+            return {
+                "state": {
+                    index: {
+                        name: value if name == "step" else np.array(value)
+                        for name, value in self.state[parameter].items()
+                    }
+                    for parameter, index in positions.items()
+                    if parameter in self.state
+                },
+                "param_groups": [
+                    {
+                        **group,
+                        "params": [positions[parameter] for parameter in group["params"]],
+                        "param_names": list(map(self._paths.get, group["params"])),
+                    }
+                    for group in self.param_groups
+                ],
+            }
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        """Go back to what `state_dict` gave, options included. An error changes nothing."""
-        owner, parameters = type(self).__name__, self._parameters()
+        """Go back to what `state_dict` gave, options included. An error changes nothing.
+
+        Parameters from `model.parameters()` are matched by their paths, and others by position.
+        """
+        owner = type(self).__name__
         require_names(owner, ("state", "param_groups"), saved)
         groups = saved["param_groups"]
         ours, theirs = ([len(g["params"]) for g in each] for each in (self.param_groups, groups))
-        if ours != theirs or not set(saved["state"]) <= set(range(len(parameters))):
+        if ours != theirs or not set(saved["state"]) <= {k for g in groups for k in g["params"]}:
             raise ValueError(
                 f"{owner} has groups of {ours} parameters, but the saved state is for {theirs}. "
                 "Build it as it was built when the state was saved."
             )
-        for group in groups:
-            options = {name: group[name] for name in group if name not in ("params", "name")}
-            require_names(owner, self.defaults, options)
-            self.check_options(group)
+        options = list(map(self._checked_options, self.param_groups, groups))
         state = {}
-        for index, kept in saved["state"].items():
-            parameter = parameters[index]
-            arrays = {name: value for name, value in kept.items() if name != "step"}
-            like = {name: parameter for name in self.state_names if name in arrays}
-            arrays = checked_arrays(f"{owner}, for parameter {index},", like, arrays)
-            state[parameter] = {"step": int(kept["step"]), **arrays}
-        self.state = state
         for own, group in zip(self.param_groups, groups):
-            own.update(group, params=own["params"])
+            keys, paths = group["params"], list(map(self._paths.get, own["params"]))
+            if are_the_same(group.get("param_names", ()), paths):
+                keys = in_order(keys, group.get("param_names", ()), paths)
+            for key, parameter in zip(keys, own["params"]):
+                if key in saved["state"]:
+                    state[parameter] = self._checked_state(key, parameter, saved["state"][key])
+        with updating:
+            self.state = state
+            for own, loaded in zip(self.param_groups, options):
+                own.update(loaded)
+
+    def _checked_options(self, own: Group, saved: Group) -> Group:
+        owner = type(self).__name__
+        options = {name: saved[name] for name in saved if name not in ("params", "param_names")}
+        require_names(owner, self.defaults, {k: v for k, v in options.items() if k != "name"})
+        self.check_options(saved)
+        for name in self.kind_options:
+            if saved[name] != own[name]:
+                raise ValueError(
+                    f"{owner} has {name}={own[name]}, but the state was saved by another kind of "
+                    f"optimiser, with {name}={saved[name]}. Build the kind that saved it, or load "
+                    "the model alone."
+                )
+        return options
+
+    def _checked_state(self, key: int, parameter: Tensor, kept: Group) -> dict[str, Any]:
+        arrays = {name: value for name, value in kept.items() if name != "step"}
+        like = dict.fromkeys(arrays.keys() & self.state_names, widened(parameter.array))
+        arrays = checked_arrays(f"{type(self).__name__}, for parameter {key},", like, arrays)
+        return {"step": int(kept["step"]), **arrays}
 
     def __repr__(self) -> str:
         groups = [

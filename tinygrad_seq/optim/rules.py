@@ -193,6 +193,7 @@ class Adam(Optimizer):
     """
 
     state_names = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+    kind_options = ("decoupled_weight_decay",)
 
     def __init__(
         self,

@@ -109,7 +109,7 @@ def _kind_of_call(call: Scan, arguments: dict[Any, Any]) -> tuple[Hashable, list
             key.append((name, repr(value)))
         else:
             return None, given
-    key += (flat.x_structure, flat.state_structure)
+    key += (mode.evaluating, flat.x_structure, flat.state_structure)
     key += kinds(call.xs + call.state + given, len(call.xs))
     return tuple(key), given
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from typing import Any
 
 import onnx
@@ -18,6 +17,7 @@ from tinygrad_seq.interop.onnx.loops import roll_up
 from tinygrad_seq.interop.onnx.recording import Recording
 from tinygrad_seq.interop.onnx.signature import Signature
 from tinygrad_seq.interop.onnx.sizes import Formulas, Sizes, describe_sizes, terms
+from tinygrad_seq.nn.copying import independent_copy
 from tinygrad_seq.ops.random import private_stream
 
 OPSET = 18
@@ -27,7 +27,7 @@ Trace = tuple[Draft, dict[str, ValueType]]  # with the type of each output
 def export(module: nn.Module, example: Any, axes: Any) -> onnx.ModelProto:
     """The checked ONNX model of `module`, as it is after `eval()`."""
     with override(recording=False, observers=()), private_stream(0):
-        signature = Signature(copy.deepcopy(module).eval(), example, axes)
+        signature = Signature(independent_copy(module).eval(), example, axes)
         # The module's own errors come first, in its own words.
         run_module(signature, [each.example for each in signature.inputs], signature.sizes)
         model = _merged(signature, *_traces(signature))
