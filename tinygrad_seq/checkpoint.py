@@ -14,6 +14,7 @@ import numpy as np
 
 from tinygrad_seq.autograd.tensor import Tensor
 from tinygrad_seq.nn.module import Module
+from tinygrad_seq.nn.parameter import Parameter
 from tinygrad_seq.ops import random
 from tinygrad_seq.optim.lr_scheduler import LRScheduler
 from tinygrad_seq.optim.optimizer import Optimizer
@@ -81,7 +82,10 @@ def load(
             raise ValueError(f"{path} was saved without {name}=; load it without that too")
     if isinstance(model, Module) and isinstance(optimizer, Optimizer):
         with _fitting(path, "optimizer"):
-            _follow_paths(contents, _paths(model, optimizer), model)
+            if "optimized" in contents:
+                _follow_paths(contents, _paths(model, optimizer))
+            else:
+                _follow_positions(contents, model, optimizer)
     if isinstance(scheduler, LRScheduler) and "optimizer" in contents:
         with _fitting(path, "scheduler"):  # in format 1, only the optimiser held the rates
             rates = [group["lr"] for group in contents["optimizer"]["param_groups"]]
@@ -113,18 +117,26 @@ def _paths(model: Module, optimizer: Optimizer) -> list[list[str | None]]:
     return [list(map(paths.get, group["params"])) for group in optimizer.param_groups]
 
 
-def _follow_paths(contents: Any, own: list[list[str | None]], model: Module) -> None:
+def _follow_positions(contents: Any, model: Module, optimizer: Optimizer) -> None:
+    """Fit an optimiser of format 1, which has no paths, and only the model's order to go by."""
+    used = {path for paths in _paths(model, optimizer) for path in paths} & contents["model"].keys()
+    order = [path for path, _ in model.named_parameters() if path in used]
+    if order != [path for path in contents["model"] if path in used]:
+        raise ValueError(
+            "the model's parameters are in another order than when it was saved, and the file "
+            "does not say whose state is whose. Load it in the old order, and save it again."
+        )
+    # When it was written, `parameters()` left out plain tensors. They start with no state.
+    for group, own in zip(contents["optimizer"]["param_groups"], optimizer.param_groups):
+        declared = [isinstance(each, Parameter) for each in own["params"]]
+        if sum(declared) == len(group["params"]):
+            keys = iter(group["params"])
+            group["params"] = [next(keys) if was_listed else None for was_listed in declared]
+
+
+def _follow_paths(contents: Any, own: list[list[str | None]]) -> None:
     """Put the saved optimiser's parameters in the order of the paths `own`."""
     groups = contents["optimizer"]["param_groups"]
-    if "optimized" not in contents:  # as in format 1, which has only the model's order to go by
-        used = {path for paths in own for path in paths} & contents["model"].keys()
-        order = [path for path, _ in model.named_parameters() if path in used]
-        if order != [path for path in contents["model"] if path in used]:
-            raise ValueError(
-                "the model's parameters are in another order than when it was saved, and the file "
-                "does not say whose state is whose. Load it in the old order, and save it again."
-            )
-        return
     if not {path for paths in own for path in paths if path} <= contents["model"].keys():
         return  # it is another model, whose own error says more
     if len(groups) != len(own) or not all(map(are_the_same, contents["optimized"], own)):

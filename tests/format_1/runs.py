@@ -51,6 +51,13 @@ def train(model, optimizer, scheduler):
     return model.state_dict()
 
 
+def with_a_plain_tensor():
+    model = Pair()
+    model.a.gain = ts.tensor([1.0], requires_grad=True)
+    optimizer = optim.Adam(model.parameters())
+    return {"model": model, "optimizer": optimizer, "scheduler": optim.StepLR(optimizer, 1)}
+
+
 if __name__ == "__main__":
     for run in RUNS:
         ts.seed(1)
@@ -63,3 +70,5 @@ if __name__ == "__main__":
             ts.save(file(run[1]), scheduler=parts["scheduler"], extra=parts["optimizer"].lr)
     parts["model"].reservoir = np.ones(2)
     ts.save(file("reservoir"), parts["model"])
+    train(**(parts := with_a_plain_tensor()))
+    ts.save(file("plain"), **parts, extra=parts["optimizer"].state[parts["model"].c.W])

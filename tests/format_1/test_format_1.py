@@ -4,7 +4,7 @@ import safetensors
 from numpy.testing import assert_allclose
 
 import tinygrad_seq as ts
-from tests.format_1.runs import RUNS, SCHEDULES, Pair, build, file, train
+from tests.format_1.runs import RUNS, SCHEDULES, Pair, build, file, train, with_a_plain_tensor
 
 
 @pytest.mark.parametrize("run", RUNS, ids="-".join)
@@ -49,6 +49,13 @@ def test_reordered_layers_are_refused_only_with_the_optimiser():
         ts.load(file("Adam", "StepLR"), **parts)
     assert not parts["optimizer"].state
     ts.load(file("Adam", "StepLR"), parts["model"])
+
+
+def test_a_plain_tensor_was_not_among_the_parameters():
+    parts = with_a_plain_tensor()
+    wanted, state = ts.load(file("plain"), **parts), parts["optimizer"].state
+    np.testing.assert_equal(state[parts["model"].c.W], wanted)
+    assert len(state) == 4 and parts["model"].a.gain not in state
 
 
 def test_numpy_attributes_were_not_saved():
