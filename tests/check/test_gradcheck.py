@@ -1,5 +1,6 @@
 """What gradcheck checks, what it passes, and what it leaves alone."""
 
+import functools
 import random
 import sys
 import types
@@ -68,14 +69,10 @@ def test_parameters_in_a_closure_are_named_by_their_path():
 
 
 def test_parameters_that_only_the_graph_leads_to():
-    class Holder:
-        __slots__ = ("model", "scale")
-
-    holder = Holder()
-    holder.model, holder.scale = nn.Linear(4, 2), ts.ones(2, requires_grad=True, name="gain")
-    report = ts.gradcheck(lambda: holder.model(X) * holder.scale)
+    kept = functools.cache(lambda: (nn.Linear(4, 2), ts.ones(2, requires_grad=True, name="gain")))
+    report = ts.gradcheck(lambda: kept()[0](X) * kept()[1])
     assert statuses(report) == {"Linear.W": "ok", "Linear.b": "ok", "gain": "ok"}
-    assert holder.model.W.dtype == np.float32
+    assert kept()[0].W.dtype == np.float32
 
 
 def test_a_result_computed_before_the_call_counts_as_an_input():
@@ -167,12 +164,25 @@ SMOOTH = {
     "reciprocal": lambda x: 1 / x,
     "close values": lambda x: (x + 1e6).var(),
 }
+SCALES = [1e-12, 1, 15, 100, 1e8]
+# The scales at which a first or second derivative is zero, or too small beside the values.
+UNDER_ROUNDING = {
+    "tanh": [1e-12, 15, 1e8],
+    "complement": [1e-12, 100, 1e8],
+    "log_softmax": [15, 100, 1e8],
+    "constant sum": SCALES,
+    "layer_norm sum": SCALES,
+    "sin": [1e-12],
+    "close values": [1e-12],
+}
 
 
-@pytest.mark.parametrize("scale", [1e-12, 1, 15, 100, 1e8])
+@pytest.mark.parametrize("scale", SCALES)
 @pytest.mark.parametrize("name", SMOOTH)
 def test_no_false_alarm_at_any_scale(name, scale):
-    assert {row.status for row in ts.gradcheck(SMOOTH[name], X * scale, order=2).rows} == {"ok"}
+    found = {row.status for row in ts.gradcheck(SMOOTH[name], X * scale, order=2).rows}
+    assert found <= {"ok", "unresolved"}
+    assert ("unresolved" in found) == (scale in UNDER_ROUNDING.get(name, ()))
 
 
 AWKWARD = {
@@ -193,13 +203,17 @@ AWKWARD = {
 
 @pytest.mark.parametrize("name", AWKWARD)
 def test_no_false_alarm_on_awkward_functions(name):
-    assert [row.status for row in ts.gradcheck(*AWKWARD[name]).rows] == ["ok"]
+    expected = "unresolved" if name in ("flat point", "naive softplus") else "ok"
+    assert [row.status for row in ts.gradcheck(*AWKWARD[name]).rows] == [expected]
 
 
-def test_saturated_gates_and_vanished_gradients():
-    assert set(statuses(ts.gradcheck(nn.LSTMCell(3, 2), 100 * XS)).values()) == {"ok"}
+def test_saturated_gates_and_vanished_gradients_pass_but_are_not_called_ok():
+    ts.seed(0)
+    assert statuses(ts.gradcheck(nn.LSTMCell(3, 2), 100 * XS))["xs"] == "unresolved"
     layer = nn.Recurrent(nn.RNNCell(1, 2))
-    assert set(statuses(ts.gradcheck(lambda xs: layer(xs)[1], normal(80, 1, 1))).values()) == {"ok"}
+    layer.cell.U.assign(0.3 * np.eye(2))
+    found = statuses(ts.gradcheck(lambda xs: layer(xs)[1], normal(40, 1, 1)))
+    assert found.pop("xs") == "unresolved" and set(found.values()) == {"ok"}
 
 
 def chaotic(rule):

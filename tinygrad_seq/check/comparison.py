@@ -21,6 +21,7 @@ from tinygrad_seq.check.differences import (
 )
 
 ENOUGH_MISMATCHES = 3  # in one array; looking further would only take time
+RESOLVED = 1e-3  # a difference confirms a derivative if it is this close, relative to that
 
 
 class WeightedSum:
@@ -46,7 +47,11 @@ class WeightedSum:
 
     def change(self, outputs: Sequence[Any]) -> float:
         """How far the sum has moved. Subtracting first lets unchanged entries add no rounding."""
-        return float(np.sum(self.weights * (_joined(outputs)[self.counted] - self.base)))
+        return float(np.sum(self.terms(outputs)))
+
+    def terms(self, outputs: Sequence[Any]) -> np.ndarray:
+        """How far each of its terms has moved."""
+        return self.weights * (_joined(outputs)[self.counted] - self.base)
 
     def refine_noise(self) -> bool:
         """Count the rounding inside the function too. Return whether that was new."""
@@ -75,10 +80,17 @@ class Outcome:
         return sum(each.verdict in verdicts for _, each in self.comparisons)
 
     @property
-    def blind(self) -> bool:
-        """Whether there is a gradient, but all of it is too small for differences to show."""
-        errors = [each.relative_error for _, each in self.comparisons if each.analytic]
-        return bool(errors) and min(errors) > 1e-3
+    def vague(self) -> bool:
+        """Whether some derivative agrees only because chaos or rounding leaves it room to."""
+        return any(
+            each.verdict is Verdict.AGREES and each.relative_error > RESOLVED
+            for _, each in self.comparisons
+        )
+
+    @property
+    def zeros(self) -> list[bool]:
+        """Whether each derivative is exactly zero, as one that is lost or has underflowed is."""
+        return [not each.analytic for _, each in self.comparisons]
 
     def first(self, verdict: Verdict) -> tuple[int | None, Comparison] | None:
         """The first comparison that ended this way."""
@@ -165,17 +177,25 @@ class ArrayCheck:
         found = section.compare(analytic, self.total.noise + own)
         plain = found.verdict is Verdict.AGREES and found.relative_error <= TOLERANCE
         if not plain and found.verdict is not Verdict.KINK and self.total.refine_noise():
-            return section.compare(analytic, self.total.noise + own)
+            found = section.compare(analytic, self.total.noise + own)
+        if found.verdict is Verdict.WRONG:
+            # Terms that cancel leave both derivatives with nothing but their rounding.
+            terms = self.total.terms(self._moved(part, direction, found.step))
+            if abs(analytic - found.numerical) * found.step <= 64 * EPSILON * norm(terms):
+                return replace(found, verdict=Verdict.AGREES)
         return found
 
     def _analytic(self, part: slice, direction: np.ndarray) -> float:
         return float(np.sum(self.gradient[part] * direction[part]))
 
+    def _moved(self, part: slice, direction: np.ndarray, step: float) -> Sequence[Any]:
+        moved = self.value.copy()
+        moved[part] += step * direction[part]
+        return self.evaluate(moved.reshape(self.shape))
+
     def _section(self, part: slice, direction: np.ndarray) -> Section:
         def change(step: float) -> float:
-            moved = self.value.copy()
-            moved[part] += step * direction[part]
-            return self.total.change(self.evaluate(moved.reshape(self.shape)))
+            return self.total.change(self._moved(part, direction, step))
 
         shortest = SHORTEST_STEP * max(float(self.closeness[part].min()), 2.0**-100)
         return Section(change, self.total.size, shortest, self.longest)

@@ -8,6 +8,8 @@ from typing import Any
 from tinygrad_seq.autograd.mode import override
 from tinygrad_seq.autograd.nodes import functions_behind, next_order
 from tinygrad_seq.autograd.tensor import Tensor
+from tinygrad_seq.check.reach import walk
+from tinygrad_seq.check.replica import Replica
 from tinygrad_seq.compiler.graph import type_text
 from tinygrad_seq.compiler.kernels import Product, Statement
 from tinygrad_seq.compiler.program import Program
@@ -44,9 +46,11 @@ def explain(step_or_layer: Any, xs: Any, state: Any = None, **scan_options: Any)
     """Show what is hoisted, fused, saved and threaded in a scan, or why it does not compile.
 
     Takes a step function, a cell or a layer, with the arguments that it would be run on. It runs
-    the scan once, and leaves the random state as it was.
+    the scan once, on a copy of the model, and leaves the random state as it was.
     """
     options = scan_options | {"compile": True}
+    arguments = step_or_layer, xs, state, options
+    step_or_layer, xs, state, options = Replica(walk([("", arguments)])).of(arguments)
     start = next_order()
     try:
         with collecting() as scans, private_stream(*get_state()), override(observers=()):

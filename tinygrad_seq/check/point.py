@@ -10,10 +10,11 @@ import numpy as np
 
 from tinygrad_seq.autograd.operation import Compound
 from tinygrad_seq.check.comparison import ArrayCheck, Outcome, WeightedSum
-from tinygrad_seq.check.diagnosis import check_rules, find_cuts
+from tinygrad_seq.check.cuts import find_cuts, find_unseen_cuts, may_be_cut
+from tinygrad_seq.check.diagnosis import check_rules
 from tinygrad_seq.check.differences import random_weights
-from tinygrad_seq.check.report import Cause, GradcheckError
-from tinygrad_seq.check.subject import Leaf, Subject, ends_of
+from tinygrad_seq.check.report import Cause, GradcheckError, distinct
+from tinygrad_seq.check.subject import Leaf, Subject, ends_of, same
 from tinygrad_seq.check.tape import Tape
 
 # A tensor is checked entry by entry if it has few, or not many and the graph is cheap to run.
@@ -22,12 +23,20 @@ FEW_ENTRIES, MANY_ENTRIES, BUDGET = 8, 256, 50_000
 ELEMENTS_PER_OPERATION = 500
 DIRECTIONS = 4
 NUDGE = 1e-3  # how far to step off a kink, relative to the values
+# Outputs are calm while a relative change of TREMOR in the leaves moves them by less than CALM.
+TREMOR, CALM = 1e-12, 1e-9
 
 
 class Point:
-    """The subject at its leaves' present values, with the gradients that the user would get."""
+    """The subject at its leaves' present values, with the gradients that the user would get.
 
-    def __init__(self, subject: Subject, random: np.random.Generator) -> None:
+    Args:
+        counted: for each output, a mask of the entries to check. By default, all.
+    """
+
+    def __init__(
+        self, subject: Subject, random: np.random.Generator, counted: list[Any] | None = None
+    ) -> None:
         self.subject, self.random = subject, random
         outputs = subject.run()
         self.outputs = [out.array for out in outputs]
@@ -38,6 +47,8 @@ class Point:
             )
         # Random, because with equal weights the errors of a softmax cancel.
         self.weights = [random_weights(random, o.shape) * np.isfinite(o) for o in self.outputs]
+        if counted is not None:
+            self.weights = [weights * mask for weights, mask in zip(self.weights, counted)]
         graph = subject.graph(outputs)
         ends = ends_of(graph, outputs)
         self.connected = {leaf for leaf, variable in subject.variables.items() if variable in ends}
@@ -82,7 +93,7 @@ class Point:
                 "gradcheck expected finite outputs, but got NaN or infinity. Run the function "
                 "under `with ts.detect_anomaly():` to find where it starts."
             )
-        if not _same([out.array for out in self.subject.run()], self.outputs):
+        if not same([out.array for out in self.subject.run()], self.outputs):
             raise GradcheckError(
                 "gradcheck expected the same outputs from the same inputs, but two calls differed. "
                 "Draw random numbers from ts.random, which it holds fixed, and keep counters and "
@@ -94,7 +105,7 @@ class Point:
         if leaf in self.connected:
             return leaf.value.size > 0
         try:
-            return not _same(self.evaluate(leaf, nudged(leaf.value, self.random)), self.outputs)
+            return not same(self.evaluate(leaf, nudged(leaf.value, self.random)), self.outputs)
         except ValueError:  # a mask given as floats, which must stay 0 or 1
             return False
 
@@ -122,7 +133,27 @@ class Point:
             elif math.isfinite(missing):
                 moved = Tape(self.subject, {leaf: leaf.value + move})
                 causes += find_cuts(tape, moved, self.weights, missing)
-        return list({(each.kind, each.operation, each.line): each for each in causes}.values())
+        return distinct(causes)
+
+    def unseen_cuts(self, leaf: Leaf) -> list[Cause]:
+        """The cuts that lose some of a leaf's gradient, even where differences cannot show it."""
+        tape = self.stepwise()[0]
+        if not may_be_cut(tape):
+            return []
+        direction = (nudged(leaf.value, self.random) - leaf.value) / NUDGE
+        try:
+            return find_unseen_cuts(tape, leaf, direction, self.weights)
+        except ValueError:  # a mask given as floats
+            return []
+
+    def prefix(self, leaves: list[Leaf]) -> Point | None:
+        """This point with only the first steps of its outputs, before chaos sets in, if any are."""
+        moved = {leaf: nudged(leaf.value, self.random, TREMOR) for leaf in leaves}
+        outputs = self.subject.run(moved, differentiable=False)
+        counted = [_calm_steps(base, out.array) for base, out in zip(self.outputs, outputs)]
+        if all(mask.all() for mask in counted) or not any(mask.any() for mask in counted):
+            return None
+        return Point(self.subject, self.random, counted)
 
     def _compiler_fault(self) -> Cause:
         node = self.compiled[0]
@@ -134,12 +165,21 @@ class Point:
         return Cause("compiler", node.name, node.line, None, text)
 
 
-def nudged(value: np.ndarray, random: np.random.Generator) -> np.ndarray:
+def nudged(value: np.ndarray, random: np.random.Generator, by: float = NUDGE) -> np.ndarray:
     """Values nearby. None changes its sign, and zeros rise, so as to stay inside most domains."""
-    weights = NUDGE * random_weights(random, value.shape)
+    weights = by * random_weights(random, value.shape)
     return np.asarray(np.where(value == 0, abs(weights), value * (1 + weights)))
 
 
-def _same(first: list[Any], second: list[Any]) -> bool:
-    pairs = zip(first, second)
-    return len(first) == len(second) and all(np.array_equal(*p, equal_nan=True) for p in pairs)
+def _calm_steps(base: Any, moved: Any) -> np.ndarray:
+    """A mask of the first steps that hardly moved. Time may run either way along axis 0 or 1."""
+    size = np.abs(base).max(initial=0, where=np.isfinite(base))
+    scrambled = np.asarray(abs(moved - base) > CALM * size)
+    if not scrambled.any():
+        return ~scrambled
+    calm = np.zeros(scrambled.shape, bool)
+    for axis in range(min(max(scrambled.ndim - 1, 1), scrambled.ndim, 2)):
+        first, last = np.nonzero(np.moveaxis(scrambled, axis, 0))[0][[0, -1]]
+        steps = np.moveaxis(calm, axis, 0)
+        steps[:first] = steps[last + 1 :] = True
+    return calm

@@ -12,7 +12,7 @@ import numpy as np
 
 from tinygrad_seq import nn
 from tinygrad_seq.autograd.mode import Observer, override, thread
-from tinygrad_seq.autograd.nodes import Variable
+from tinygrad_seq.autograd.nodes import FunctionNode, Variable
 from tinygrad_seq.autograd.operation import Operation
 from tinygrad_seq.autograd.place import Loop, caller
 from tinygrad_seq.autograd.tensor import Tensor, wrap
@@ -36,11 +36,8 @@ def record(*names: str) -> Iterator[Recording]:
         if not isinstance(name, str):
             raise TypeError(f'record expected names, as in ts.record("f", "h"), but got {name!r}')
     recording = Recording(names)
-    try:
-        with override(observers=(*thread.mode.observers, recording)):
-            yield recording
-    finally:
-        recording.close()
+    with override(observers=(*thread.mode.observers, recording)):
+        yield recording
 
 
 @dataclass(slots=True)
@@ -132,7 +129,10 @@ class Recording(Observer):
         self._seen: set[str] = set()
         self._series: dict[Hashable, Series] = {}
         self._computed: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
-        self._borrowed: list[tuple[Tensor, Variable]] = []
+        # Leaves that stand in for named constants from outside, by the constant's id. A recording
+        # inside another shares them, because an operation can send a gradient to only one.
+        outer = [each for each in thread.mode.observers if isinstance(each, Recording)]
+        self._stand_ins: dict[int, tuple[Tensor, Tensor]] = outer[0]._stand_ins if outer else {}
 
     @property
     def values(self) -> Arrays:
@@ -150,6 +150,8 @@ class Recording(Observer):
         return f"Recording({', '.join(map(repr, self._keyed()))})"
 
     def on_forward(self, operation: Operation, inputs: Sequence[Tensor], out: Tensor) -> None:
+        if self._stand_ins and any(map(self._has_stand_in, inputs)):
+            self._link_to_stand_ins(operation, inputs, out)
         if not out.requires_grad:
             self._computed[id(out)] = out
 
@@ -170,20 +172,34 @@ class Recording(Observer):
         samples = series.calls.setdefault(loop, {})
         samples[len(samples) if step is None else step] = self._sample(tensor)
 
-    def close(self) -> None:
-        """Give tensors from outside the block their own nodes again."""
-        for tensor, node in self._borrowed:
-            tensor.node = node
+    def _has_stand_in(self, tensor: Tensor) -> bool:
+        pair = self._stand_ins.get(id(tensor))
+        return pair is not None and pair[1].array is tensor.array and not tensor.requires_grad
+
+    def _link_to_stand_ins(
+        self, operation: Operation, inputs: Sequence[Tensor], out: Tensor
+    ) -> None:
+        mode = thread.mode
+        if mode.recording and operation.differentiable and out.dtype.kind == "f":
+            read = [self._stand_ins[id(t)][1] if self._has_stand_in(t) else t for t in inputs]
+            variables, arrays = [each.variable() for each in read], [each.array for each in read]
+            source = mode.source or caller()
+            node = FunctionNode(operation, variables, arrays, out.array, source, mode.scope)
+            out.node = Variable(out.array, node, True)
 
     def _sample(self, tensor: Tensor) -> Sample:
         owner = None
-        if thread.mode.recording and tensor.dtype.kind == "f" and not tensor.requires_grad:
+        if self._has_stand_in(tensor):
+            owner = tensor = self._stand_ins[id(tensor)][1]
+        elif thread.mode.recording and tensor.dtype.kind == "f" and not tensor.requires_grad:
             # Nothing before it needs a gradient, so it becomes a leaf that does.
-            if id(tensor) not in self._computed:
-                self._borrowed.append((tensor, tensor.variable()))
             owner = wrap(tensor.array).requires_grad_()
             owner.name = tensor.name
-            tensor.node = owner.node
+            if id(tensor) in self._computed:
+                tensor.node = owner.node
+            else:  # it is the user's, and must stay a constant
+                self._stand_ins[id(tensor)] = tensor, owner
+                tensor = owner
         elif tensor.requires_grad:
             variable = tensor.variable()
             owner = _owner(variable)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import html
 import unicodedata
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from tinygrad_seq.autograd.place import Line
@@ -33,16 +34,22 @@ class Cause:
         return f"{self.operation}{when} at {self.line}"
 
 
+def distinct(causes: Iterable[Cause]) -> list[Cause]:
+    """One cause for each operation and line."""
+    return list({(each.kind, each.operation, each.line): each for each in causes}.values())
+
+
 @dataclass(frozen=True)
 class Row:
     """The check of one tensor.
 
     Attributes:
         status: "ok", "kink", "unresolved", "unused" or "WRONG".
-        method: how many entries or random directions were compared.
+        method: how many entries or random directions were compared, and whether only on
+            the first steps.
         error: the largest relative difference, among derivatives well clear of rounding.
         entry: the index of the entry that is wrong, or that sits on a kink.
-        analytic, numerical: the two derivatives of a wrong entry.
+        analytic, numerical: the two derivatives of a wrong entry, if they can be measured.
     """
 
     name: str
@@ -64,8 +71,8 @@ class Row:
 _NOTES = {
     "kink": "kink: the function has a corner or a jump here, as relu has at 0, so it has no one "
     "derivative. The gradient is right at a random point nearby.",
-    "unresolved": "unresolved: no step gives a steady finite difference, as in a chaotic "
-    "recurrence. Each operation's rule was checked alone instead, and is right.",
+    "unresolved": "unresolved: finite differences cannot measure all of this gradient, because the "
+    "recurrence is chaotic, or the gradient is zero or lost in rounding.",
     "unused": "unused: the outputs do not depend on it, or it cannot vary, as a mask cannot.",
 }
 
@@ -139,8 +146,13 @@ class Report:
         if not wrong:
             count = sum(row.order == 1 and row.status != "unused" for row in self.rows)
             return f"gradcheck passed: {count} tensor{'s' * (count != 1)}, in float64."
-        row = wrong[0]
+        row = next((row for row in wrong if row.analytic is not None), wrong[0])
         what = "gradient" if row.order == 1 else f"derivative of order {row.order}"
+        if row.analytic is None:
+            return (
+                f"gradcheck failed: the {what} for {row.name} is too small or too chaotic to "
+                "measure, but a step on its way is wrong."
+            )
         along = " along a random direction" if row.entry is None else ""
         return (
             f"gradcheck failed: the {what} for {row.place}{along} is {row.analytic:.7g}, but "
@@ -164,6 +176,11 @@ class Report:
     def _notes(self) -> list[str]:
         statuses = {row.status for row in self.rows}
         notes = [note for status, note in _NOTES.items() if status in statuses]
+        if self.passed and "unresolved" in statuses:
+            notes.append(
+                "Each operation's rule was checked alone instead, and is right, and no gradient is "
+                "lost on the way."
+            )
         if not self.passed:
             notes.append("Several outputs count as one sum, with a random weight for each entry.")
         if not self.passed and not self.causes:

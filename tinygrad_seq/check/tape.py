@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
@@ -21,9 +20,8 @@ from tinygrad_seq.autograd.operation import Operation, apply
 from tinygrad_seq.autograd.place import Scope, Source, caller
 from tinygrad_seq.autograd.tensor import Tensor
 from tinygrad_seq.check.differences import norm
+from tinygrad_seq.check.probe import WAYS_OUT, watching_calls
 from tinygrad_seq.check.subject import Leaf, Subject
-
-_WAYS_OUT = {Tensor.numpy.__code__, Tensor.item.__code__}
 
 
 @dataclass(eq=False, slots=True)
@@ -55,11 +53,22 @@ class Entry:
         Each value is rounded in its last digit, and its gradient says how much that matters. The
         inputs count too, because their terms may cancel in the result.
         """
-        terms = [_epsilon_of(self) * norm(np.asarray(self.arriving * self.out))]
+        terms = [self.epsilon() * norm(np.asarray(self.arriving * self.out))]
         for grad, array in zip(self.leaving, self.arrays):
             if isinstance(grad, (np.ndarray, np.generic)):
                 terms.append(float(np.finfo(array.dtype).eps) * norm(np.asarray(grad * array)))
         return math.hypot(*terms)
+
+    def epsilon(self) -> float:
+        """The relative rounding of the result."""
+        out = self.out
+        # A user's Function may compute in float32 elsewhere. Simple results, such as 0 and 1, prove
+        # nothing, and they fit in float16 too.
+        if isinstance(self.operation, UserOperation):
+            single, half = (np.array_equal(out, out.astype(kind), True) for kind in ("f4", "f2"))
+            if single and not half:
+                return float(np.finfo(np.float32).eps)
+        return float(np.finfo(out.dtype).eps)
 
 
 @dataclass(slots=True)
@@ -79,12 +88,13 @@ class Tape(Observer):
         self.subject = subject
         self.entries: list[Entry] = []
         self.escapes: list[Escape] = []
+        self.sees_escapes = sys.getprofile() is None
         self._by_node: dict[FunctionNode, Entry] = {}
         with override(observers=(self,), recording=True):
-            with self._watching_escapes():
+            with watching_calls(self._on_call):
                 outputs = subject.run(moved)
             self.leaves = set(subject.variables.values())
-            # So that every output is the result of an entry, even one that left the graph.
+            # So that every output is the result of an entry, even a gradient that is all zeros.
             self.outputs = [apply(ops.IDENTITY, [out]) for out in outputs]
 
     def backward(self, weights: Sequence[np.ndarray]) -> dict[Leaf, Any]:
@@ -125,34 +135,7 @@ class Tape(Observer):
                 each.array if isinstance(each, Tensor) else each for each in (arriving[0], *leaving)
             )
 
-    @contextmanager
-    def _watching_escapes(self) -> Iterator[None]:
-        """Leaving the graph is not an operation, so it takes Python's profiling hook to see it."""
-
-        def on_call(frame: FrameType, event: str, _: Any) -> None:
-            if event == "call" and frame.f_code in _WAYS_OUT:
-                tensor = frame.f_locals["self"]
-                if tensor.requires_grad:
-                    escape = Escape(frame.f_code.co_name, caller(), len(self.entries), tensor.array)
-                    self.escapes.append(escape)
-
-        if sys.getprofile() is not None:  # the user's profiler keeps the hook
-            yield
-            return
-        try:
-            sys.setprofile(on_call)
-            yield
-        finally:
-            sys.setprofile(None)
-
-
-def _epsilon_of(entry: Entry) -> float:
-    """The relative rounding of an entry's result."""
-    out = entry.out
-    # A user's Function may compute in float32 elsewhere. Simple results, such as 0 and 1, prove
-    # nothing, and they fit in float16 too.
-    if isinstance(entry.operation, UserOperation):
-        single, half = (np.array_equal(out, out.astype(kind), True) for kind in ("f4", "f2"))
-        if single and not half:
-            return float(np.finfo(np.float32).eps)
-    return float(np.finfo(out.dtype).eps)
+    def _on_call(self, frame: FrameType) -> None:
+        if frame.f_code in WAYS_OUT and (tensor := frame.f_locals["self"]).requires_grad:
+            escape = Escape(frame.f_code.co_name, caller(), len(self.entries), tensor.array)
+            self.escapes.append(escape)
