@@ -36,6 +36,12 @@ def pad_sequences(
                 f"length, but got {telling[0].shape} and {seq.shape}; put time first"
             )
     dtype = np.result_type(*{seq.dtype for seq in telling})
+    if value is True and dtype.kind != "b":
+        raise TypeError(
+            "pad_sequences expected the value to pad with second, but got True; write "
+            "batch_first=True, or value=1"
+        )
+    value = ops.unmasked(value) if isinstance(value, np.ndarray) else value
     with np.errstate(invalid="ignore"):
         if dtype.kind != "f" and np.any(np.asarray(value).astype(dtype) != value):
             raise ValueError(
@@ -73,7 +79,7 @@ def bucketed_batches(
     """
     require_sizes("bucketed_batches", batch_size=batch_size, pool=pool)
     try:
-        lengths = np.asarray(lengths)
+        lengths = ops.unmasked(lengths)
         fits = lengths.ndim == 1 and (lengths.dtype.kind in "iu" or not lengths.size)
     except ValueError:
         fits = False
@@ -128,7 +134,7 @@ def sliding_windows(
 
 
 def _numbers(owner: str, sequence: Any) -> np.ndarray:
-    array = np.asarray(sequence)
+    array = ops.unmasked(sequence)
     if array.dtype.kind not in "biuf":
         raise TypeError(
             f"{owner} expected a sequence of numbers, but got {type(sequence).__name__} data of "

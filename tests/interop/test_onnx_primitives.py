@@ -51,6 +51,14 @@ def test_composed_functions_keep_their_accuracy(name, tmp_path):
 
 
 @pytest.mark.peer
+def test_integer_powers_are_exact(tmp_path):
+    pairs = np.array([[3, 2, -1, -1, 0], [39, 62, 101, 64, 64]])
+    model = Model(lambda _, x: [x[0] ** x[1], x[0] ** 39])
+    found = run(exported(model, pairs, tmp_path, axes=()), pairs)
+    assert [each.tolist() for each in found] == [(pairs[0] ** n).tolist() for n in (pairs[1], 39)]
+
+
+@pytest.mark.peer
 def test_another_primitive_is_named(tmp_path):
     model = Model(lambda _, x: ScatterAdd(0, 3)(x, ts.tensor([0, 0])))
     with pytest.raises(interop.ExportError, match=r"primitive scatter_add, at .*ScatterAdd"):
@@ -66,6 +74,7 @@ def test_another_primitive_is_named(tmp_path):
         *[f"x.{name}(0)" for name in ("max", "min", "argmax", "argmin")],
         *[f"x.T.{name}(1, keepdims=True)" for name in ("max", "min", "argmax", "argmin")],
         "x.max()",
+        *["ts.silu(x)", "ts.softmax(x, 0)", "ts.clip(1, *x)", "ts.relu(x)"],
         "ts.take_along_axis(x, -1 - x.argmax(0, keepdims=True), 0)",
     ],
 )

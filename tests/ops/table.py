@@ -147,6 +147,15 @@ ARITHMETIC = [
         arithmetic.Power,
     ),
     spelled("tensor_power", operator.pow, broadcasting(positive, real), arithmetic.TensorPower),
+    spelled(
+        "integer_power",
+        operator.pow,
+        broadcasting(integer(-9, 9), integer(0, 19)),
+        arithmetic.CheckExponent,
+        False,
+    ),
+    Row("weigh", arithmetic.weigh, operator.mul, TWO, arithmetic.Weigh),
+    Row("subtract_peak", reductions.SUBTRACT_PEAK, operator.sub, TWO, reductions.SubtractPeak),
     spelled("matmul", operator.matmul, cases.products(), products.Matmul),
     spelled(
         "astype",

@@ -12,7 +12,7 @@ from collections.abc import Collection, Hashable, Iterable, Sequence
 from types import FunctionType
 from typing import Any
 
-from numpy import ndarray
+from numpy import float32, ndarray
 
 from tinygrad_seq import ops
 from tinygrad_seq.autograd.mode import thread
@@ -60,7 +60,7 @@ def propagate(
     """
     sums: dict[Variable, Any] = {}
     sparse: dict[Variable, list[SparseGradient]] = {}
-    on_tensors = False
+    on_tensors = has_wide_sums = False
     for variable, seed in seeds:
         sums[variable] = sums[variable] + seed if variable in sums else seed
         on_tensors = isinstance(seed, Tensor)
@@ -85,6 +85,8 @@ def propagate(
             if sparse and result in sparse:
                 _make_dense(result, sparse.pop(result), sums)
             arriving = sums.pop(result, None)
+            if has_wide_sums and arriving is not None:
+                arriving = _fitted(arriving, result)
             if result.owner is not None if targets is None else result in targets:
                 found[result] = arriving
 
@@ -131,7 +133,12 @@ def propagate(
                 else:
                     if grad.shape != variable.shape or grad.dtype is not variable.dtype:
                         grad = _fitted(grad, variable)
-                    sums[variable] = sums[variable] + grad if variable in sums else grad
+                    if variable not in sums:
+                        sums[variable] = grad
+                    elif variable.dtype.itemsize > 2:
+                        sums[variable] = sums[variable] + grad
+                    else:  # a float16 total would soon stop growing
+                        sums[variable], has_wide_sums = sums[variable].astype(float32) + grad, True
                 leaving.append(grad)
 
             if mode.observers:
@@ -145,6 +152,8 @@ def propagate(
 
         for variable, parts in sparse.items():
             _make_dense(variable, parts, sums)
+        if has_wide_sums:
+            sums = {variable: _fitted(grad, variable) for variable, grad in sums.items()}
     finally:
         mode.recording = was_recording
     return {variable: grad for variable, grad in (found | sums).items() if grad is not None}
@@ -177,7 +186,8 @@ def _fitted(grad: Any, variable: Variable) -> Any:
 
 def unbroadcast(grad: Any, shape: tuple[int, ...]) -> Any:
     """Sum `grad` down to `shape`: a value that was repeated gets the gradient of every repeat."""
-    total = grad.sum(_repeated_axes(shape, grad.shape))
+    axes = _repeated_axes(shape, grad.shape)
+    total = grad.sum(axes) if isinstance(grad, Tensor) else ops.summation.total(grad, axes)
     return total if total.shape == shape else total.reshape(shape)
 
 

@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 
 from tinygrad_seq import ops
+from tinygrad_seq.autograd import handles  # noqa: F401  # a Tensor finds them through the package
 from tinygrad_seq.autograd.backward import propagate
 from tinygrad_seq.autograd.mode import override, thread
 from tinygrad_seq.autograd.nodes import Variable, functions_behind
 from tinygrad_seq.autograd.tensor import Tensor, wrap
+from tinygrad_seq.native.lock import updating
 from tinygrad_seq.tree import LEAF, describe, flatten, leaves_like, tree_map, unflatten
 
 
@@ -29,17 +31,31 @@ def backward(y: Tensor, grad: Any, retain_graph: bool, create_graph: bool) -> No
         release=not (retain_graph or create_graph),
         create_graph=create_graph,
     )
-    for variable, gradient in found.items():
-        owner = None if variable.owner is None else variable.owner()
-        if owner is None or not owner.is_tracked():
-            continue
-        if owner._grad is not None and create_graph:
-            with override(recording=True):
-                gradient = owner._grad + gradient
-        elif owner._grad is not None:
-            gradient = owner._grad.array + gradient
-        # A fresh handle each, so that changing one tensor's `.grad` leaves the others alone.
-        owner._grad = _handle(gradient, owner.array.dtype)
+    with updating:
+        for variable, gradient in found.items():
+            owner = None if variable.owner is None else variable.owner()
+            if owner is None or not owner.is_tracked():
+                continue
+            before, dtype = owner._grad, owner.array.dtype
+            if before is not None and create_graph:
+                with override(recording=True):
+                    gradient = before + gradient
+            elif before is not None and dtype.itemsize == 2:
+                owner._grad = _sum_of_halves(before, gradient)
+                continue
+            elif before is not None:
+                gradient = before.array + gradient
+            # A fresh handle each, so that changing one tensor's `.grad` leaves the others alone.
+            owner._grad = _handle(gradient, dtype)
+
+
+def _sum_of_halves(before: Tensor, term: Any) -> Tensor:
+    """`before + term` in float16. It keeps a float32 total, or small terms would add nothing."""
+    rounded, total = getattr(before, "_origin", (None, None))
+    total = (total if rounded is before.array else before.array.astype(np.float32)) + term
+    after = wrap(total.astype(np.float16))
+    after._origin = after.array, total
+    return after
 
 
 def grad(y: Any, wrt: Any, grad: Any = None, create_graph: bool = False) -> Any:
@@ -82,6 +98,7 @@ def grad(y: Any, wrt: Any, grad: Any = None, create_graph: bool = False) -> Any:
             with override(recording=create_graph):
                 total = sum(parts, total)
         results.append(_handle(total, tensor.dtype))
+        results[-1]._is_gradient = True
     return unflatten(structure, results)
 
 

@@ -1,11 +1,15 @@
-"""A Tensor's operators and array methods. Each one is a function of `ops` under another name."""
+"""A Tensor's operators and array methods. Each one is a function of `ops` under another name.
+
+Where PyTorch has the same method and would read a call otherwise, that call is an error.
+"""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from tinygrad_seq import ops
+from tinygrad_seq import autograd, ops
 
 if TYPE_CHECKING:
     from tinygrad_seq.autograd.tensor import Tensor
@@ -27,6 +31,14 @@ class _Method:
         function = getattr(ops, self.name)
         setattr(ArrayMethods, self.attribute, function)
         return function.__get__(tensor, owner)
+
+
+def _no_pair(extremes: Tensor, by_position: tuple[Any, ...], by_name: dict[str, Any]) -> Tensor:
+    """Mark the result of a call that PyTorch would answer with values and indices."""
+    is_pytorchs = by_position and type(by_position[0]) is int and not by_name
+    if is_pytorchs and type(extremes) is autograd.tensor.Tensor:
+        extremes.__class__ = autograd.handles.Extremes
+    return extremes
 
 
 class ArrayMethods:
@@ -116,16 +128,49 @@ class ArrayMethods:
         """See `ts.reshape`. Takes a tuple, or the sizes one by one."""
         return ops.reshape(self, shape[0] if len(shape) == 1 else shape)
 
-    def transpose(self, *axes: Any) -> Tensor:
+    def permute(self, *axes: Any) -> Tensor:
         """See `ts.transpose`. Takes a tuple, or the axes one by one."""
         return ops.transpose(self, axes[0] if len(axes) == 1 else axes or None)
 
-    def flatten(self) -> Tensor:
+    def transpose(self, *axes: Any) -> Tensor:
+        """Like `permute`. To exchange two axes, use `swapaxes`."""
+        result = self.permute(*axes)
+        if len(axes) == 2 and axes[0] in (0, -2):
+            raise ValueError(
+                f"transpose expected the new order of the axes, and {axes} is the order that they "
+                f"have. To exchange them, write x.swapaxes{axes} or x.T; to keep them, "
+                f"x.permute{axes}."
+            )
+        return result
+
+    def ravel(self) -> Tensor:
         """The elements along one axis."""
         return ops.reshape(self, -1)
 
-    ravel = flatten
-    permute = transpose
+    def flatten(self: Any, start_axis: int = 0, end_axis: int = -1) -> Tensor:
+        """This tensor with the axes from `start_axis` to `end_axis` merged, by default all."""
+        if (start_axis, end_axis) == (0, -1):
+            return self.ravel()
+        shape = self.shape
+        first, last = (ops.axes.one_axis(n, len(shape), "flatten") for n in (start_axis, end_axis))
+        if first > last:
+            raise ValueError(f"flatten expected axis {start_axis} to come before axis {end_axis}")
+        return self.reshape(*shape[:first], math.prod(shape[first : last + 1]), *shape[last + 1 :])
+
+    def split(self: Any, indices_or_sections: Any, *by_position: int, **by_name: int) -> Any:
+        """`ts.split`, with this tensor first."""
+        if not by_name and type(indices_or_sections) is not int:
+            ops.refuse_sizes(self, indices_or_sections, *by_position or (0,))
+        return ops.split(self, indices_or_sections, *by_position, **by_name)
+
+    def max(self, *by_position: Any, **by_name: Any) -> Tensor:
+        """`ts.max`, with this tensor first."""
+        return _no_pair(ops.max(self, *by_position, **by_name), by_position, by_name)
+
+    def min(self, *by_position: Any, **by_name: Any) -> Tensor:
+        """`ts.min`, with this tensor first."""
+        return _no_pair(ops.min(self, *by_position, **by_name), by_position, by_name)
+
     unsqueeze = _Method("expand_dims")
     clamp = _Method("clip")
     pow = _Method("power")
@@ -155,10 +200,8 @@ class ArrayMethods:
     logaddexp = _Method("logaddexp")
     logsumexp = _Method("logsumexp")
     matmul = _Method("matmul")
-    max = _Method("max")
     maximum = _Method("maximum")
     mean = _Method("mean")
-    min = _Method("min")
     minimum = _Method("minimum")
     relu = _Method("relu")
     roll = _Method("roll")
@@ -166,7 +209,6 @@ class ArrayMethods:
     sign = _Method("sign")
     sin = _Method("sin")
     softmax = _Method("softmax")
-    split: Any = _Method("split")
     sqrt = _Method("sqrt")
     square = _Method("square")
     squeeze = _Method("squeeze")

@@ -35,9 +35,15 @@ class Variable:
         index: which of its creator's outputs it is.
         value: its array, if that is small.
         owner: a weak reference to the Tensor whose `.grad` receives its gradient, if any does.
+        writer: for a leaf with an owner, the thread that gave it these values.
     """
 
-    __slots__ = ("creator", "dtype", "index", "name", "owner", "requires_grad", "shape", "value")
+    __slots__ = (
+        *("creator", "dtype", "index", "name", "owner"),
+        *("requires_grad", "shape", "value", "writer"),
+    )
+
+    writer: int  # not set by `__init__`, which every operation calls
 
     def __init__(
         self, array: Any, creator: FunctionNode | None, requires_grad: bool, index: int = 0

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 import weakref
 from collections.abc import Callable, Iterator
+from threading import get_ident
 from typing import Any, NoReturn, Self
 
 import numpy as np
@@ -16,10 +17,21 @@ from tinygrad_seq.autograd.methods import ArrayMethods
 from tinygrad_seq.autograd.mode import thread
 from tinygrad_seq.autograd.nodes import Variable
 from tinygrad_seq.autograd.placeholder import Placeholder
+from tinygrad_seq.native.lock import updating
 
 
 def _augmenting(combine: Callable[[Any, Any], Tensor]) -> Callable[[Any, Any], Tensor]:
-    return lambda self, other: self._augmented(combine(self, other), other)
+    def method(self: Tensor, other: Any) -> Tensor:
+        if self._is_updated_in_place():
+            with updating:  # or another thread's update could be lost
+                self._catch_up()
+                return self._augmented(combine(self, other), other)
+        if getattr(self, "_is_gradient", False):
+            with updating:
+                return self._become(combine(self, other))
+        return self._augmented(combine(self, other), other)
+
+    return method
 
 
 class Tensor(ArrayMethods, Exits):
@@ -29,11 +41,14 @@ class Tensor(ArrayMethods, Exits):
     parameter gives it a new array.
     """
 
-    __slots__ = ("__weakref__", "_grad", "array", "node")
+    __slots__ = ("__weakref__", "_grad", "_is_gradient", "_origin", "array", "node")
 
     array: Any  # an ndarray, a NumPy scalar, or a Placeholder while a step is traced
     node: Variable | None
     _grad: Tensor | None
+    # Most tensors leave these two unset.
+    _is_gradient: bool  # a `.grad`, or a result of `ts.grad`
+    _origin: Any  # the parameter behind a `.data`, or the total behind a float16 `.grad`
 
     def __init__(
         self, data: Any, dtype: Any = None, requires_grad: bool = False, name: str | None = None
@@ -68,7 +83,8 @@ class Tensor(ArrayMethods, Exits):
     def variable(self) -> Variable:
         """This tensor's node in the graph."""
         if self.node is None:
-            self.node = Variable(self.array, None, False)
+            fresh = Variable(self.array, None, False)
+            self.node = self.node or fresh  # another thread may have made one meanwhile
         return self.node
 
     @property
@@ -87,7 +103,7 @@ class Tensor(ArrayMethods, Exits):
             self.array.refuse(
                 "reads requires_grad, which may differ between steps", "leave that out"
             )
-        return self.is_tracked()
+        return self.node is not None and self.node.requires_grad
 
     @requires_grad.setter
     def requires_grad(self, wanted: bool) -> None:
@@ -130,14 +146,18 @@ class Tensor(ArrayMethods, Exits):
     @property
     def grad(self) -> Tensor | None:
         """The gradient that `backward` has accumulated. Set it to None to clear it."""
-        return self._grad
+        if (grad := self._grad) is not None:
+            grad._is_gradient = True
+        return grad
 
     @grad.setter
     def grad(self, value: Any) -> None:
-        if value is not None:
+        if value is not None and value is not self._grad:
             value = ops.as_tensor(value, self.dtype)
             self._require_shape(value.shape, ".grad")
-        self._grad = value
+            value = wrap(value.array, value.node)  # ours alone, since `*=` will change it
+        with updating:
+            self._grad = value
 
     def backward(
         self, grad: Any = None, retain_graph: bool = False, create_graph: bool = False
@@ -173,34 +193,51 @@ class Tensor(ArrayMethods, Exits):
         if array.shape == ():
             array = np.broadcast_to(array, self.shape) if self.shape else array
         self._require_shape(array.shape, "assign")
-        self._renew(array, self.requires_grad)
+        with updating:
+            self._renew(array, self.requires_grad)
         return self
 
     @property
     def data(self) -> Tensor:
         """The same values outside the graph. `p.data -= step` updates a leaf."""
-        return self.detach()
+        return autograd.handles.Data.of(self) if self._is_updated_in_place() else self.detach()
 
     @data.setter
     def data(self, value: Any) -> None:
-        self.assign(value)
+        if not (type(value) is autograd.handles.Data and value.has_updated(self)):
+            self.assign(value)
 
     def _renew(self, array: Any, requires_grad: bool) -> None:
         """Become a new variable node. Older graphs keep the old one, which still feeds `.grad`."""
-        name = self.name
-        self.array = array
-        self.node = Variable(array, None, requires_grad)
-        self.node.name = name
-        self.node.owner = weakref.ref(self)
+        node = Variable(array, None, requires_grad)
+        node.name, node.owner, node.writer = self.name, weakref.ref(self), get_ident()
+        self.array, self.node = array, node
+
+    def _is_updated_in_place(self) -> bool:
+        """Whether this is a parameter, frozen or not, or a handle that `-=` writes through."""
+        node = self.node
+        if node is not None and node.creator is not None:
+            return False
+        trainable = node is not None and node.requires_grad and node.owner is not None
+        return trainable or type(self) not in (Tensor, WeakTensor)
+
+    def _become(self, result: Tensor) -> Tensor:
+        """Change a gradient under every name, so that `for g in grads: g *= 0.5` scales them."""
+        if self.is_leaf and not result.is_tracked():
+            return self.assign(result)
+        self._require_shape(result.shape, "a gradient")
+        result = ops.as_tensor(result, self.dtype)
+        self.array, self.node = result.array, result.node
+        return self
+
+    def _catch_up(self) -> None:
+        """Called before an update in place."""
 
     def _augmented(self, result: Tensor, operand: Any) -> Tensor:
         """`+=` and its kin update a parameter under no_grad, and otherwise only rebind."""
         if thread.mode.journal is not None:  # what happens below depends on `.grad`
             thread.mode.journal.on_read(self)
-        node = self.node
-        trainable = node is not None and node.requires_grad and node.owner is not None
-        frozen_parameter = type(self) not in (Tensor, WeakTensor)
-        if not (self.is_leaf and (trainable or frozen_parameter)):
+        if not self._is_updated_in_place():
             return result
         if not thread.mode.recording:
             return self.assign(result)
@@ -242,7 +279,8 @@ class Tensor(ArrayMethods, Exits):
     def __repr__(self) -> str:
         if isinstance(self.array, Placeholder):
             return f"<traced tensor {self.dtype}{list(self.shape)}; compile=False shows values>"
-        kind = type(self).__name__ if type(self) not in (Tensor, WeakTensor) else "tensor"
+        is_internal = type(self).__module__.startswith(autograd.__name__)
+        kind = "tensor" if is_internal else type(self).__name__
         parts = [np.array2string(self.numpy(), separator=", ", prefix=f"{kind}(")]
         if self.dtype not in (np.float64, np.int64, np.bool_):
             parts.append(f"dtype={self.dtype}")

@@ -10,8 +10,11 @@ from typing import Any
 import numpy as np
 
 from tinygrad_seq.native import vector_math
+from tinygrad_seq.native.ir import Variable
 from tinygrad_seq.native.values import INT32, Register, Type
+from tinygrad_seq.ops.arithmetic import Weigh
 from tinygrad_seq.ops.random import GOLDEN_GAMMA, MIXING
+from tinygrad_seq.ops.reductions import SubtractPeak
 
 _MULTIPLIED_UP_TO = 8  # larger powers of floats would gather too much rounding error
 
@@ -51,6 +54,24 @@ def _power(operation: Any, x: Register) -> Register:
             result = base if result is None else result * base
         base = base * base
     return x.like(1) if result is None else result
+
+
+def _tensor_power(a: Register, b: Register) -> Register:
+    if _is_float(a):
+        return a.intrinsic("pow", b)
+    result, base, bits = Variable(a.like(1)), Variable(a), Variable(b)
+    with a.function.loop(0, b.type.bits):
+        result.value = ((bits.value & 1) != 0).choose(result.value * base.value, result.value)
+        base.value, bits.value = base.value * base.value, bits.value >> 1
+    return result.value
+
+
+def _weigh(x: Register, weight: Register) -> Register:
+    return (weight == 0).choose(x.at_least(-1).at_most(1), x) * weight
+
+
+def _subtract_peak(x: Register, peak: Register) -> Register:
+    return (_abs(x) == math.inf).choose(x.at_most(0), x - peak)
 
 
 def _divmod(a: Register, b: Register) -> tuple[Register, Register]:
@@ -114,7 +135,7 @@ _WITHOUT_SETTINGS: dict[str, Callable[..., Register]] = {
     "multiply": operator.mul,
     "divide": operator.truediv,
     "negative": operator.neg,
-    "tensor_power": lambda a, b: a.intrinsic("pow", b),
+    "tensor_power": _tensor_power,
     "floor_divide": lambda a, b: _divmod(a, b)[0],
     "remainder": lambda a, b: _divmod(a, b)[1],
     "abs": _abs,
@@ -157,11 +178,16 @@ _WITH_SETTINGS: dict[str, Callable[..., Register]] = {
     "check_index": _check_index,
 }
 
+# These go by the name of an operation that they differ from only at infinities.
+_VARIANTS: dict[type, Callable[..., Register]] = {Weigh: _weigh, SubtractPeak: _subtract_peak}
+
 ELEMENTWISE = [*_WITHOUT_SETTINGS, *_WITH_SETTINGS]
 
 
 def compute(operation: Any, *operands: Register) -> Register:
     """Emit an elementwise operation on vectors."""
+    if type(operation) in _VARIANTS:
+        return _VARIANTS[type(operation)](*operands)
     if operation.name in _WITH_SETTINGS:
         return _WITH_SETTINGS[operation.name](operation, *operands)
     return _WITHOUT_SETTINGS[operation.name](*operands)

@@ -1,14 +1,23 @@
-"""The lock around all use of LLVM."""
+"""The process-wide locks."""
+
+from __future__ import annotations
 
 import os
 import threading
 
-# Held while llvmlite is imported, and while code is made or freed. A fork waits for it, so that no
-# child finds any of that half-way.
-compiling = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=compiling.acquire,
-        after_in_parent=compiling.release,
-        after_in_child=compiling.release,
-    )
+
+def _lock_that_forks_wait_for() -> threading.RLock:
+    """No child then finds the work that the lock guards half-way."""
+    lock = threading.RLock()
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(
+            before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
+        )
+    return lock
+
+
+# Held while llvmlite is imported, and while code is made or freed.
+compiling = _lock_that_forks_wait_for()
+# Held from reading a leaf's values or gradient to replacing them. That may compile, so this lock is
+# always taken first: a fork takes the two in reverse order of their making.
+updating = _lock_that_forks_wait_for()

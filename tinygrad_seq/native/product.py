@@ -14,12 +14,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tinygrad_seq.native import memory, target, threads, tiles
+from tinygrad_seq.native import float_errors, memory, target, threads, tiles
 from tinygrad_seq.native.jit import MachineCode, keep_forever
 from tinygrad_seq.native.values import POINTER
 
 NATIVE_FROM = 1 << 18  # multiply-adds; OpenBLAS stays on one thread below this
 THREADED_FROM = 1 << 21
+# Terms that one pass adds up in float32. Our tiles add theirs in blocks, so they can take more.
+DEEPEST, DEEPEST_TILED = 1 << 12, 1 << 16
 
 
 class Routines(NamedTuple):
@@ -45,14 +47,49 @@ def routines(dtype: np.dtype) -> Routines:
 
 def matmul(a: Any, b: Any) -> Any:
     """`a @ b`, for arrays of one dtype with two or more axes."""
-    if b.ndim != 2 or a.size * b.shape[1] < NATIVE_FROM:
+    depth = a.shape[-1]
+    if depth > DEEPEST and a.dtype.char in "ef":
+        is_tiled = _suits_tiles(a, b) and a.size // depth * b.shape[1] * DEEPEST >= NATIVE_FROM
+        if not is_tiled or depth > DEEPEST_TILED:
+            return _in_passes(a, b, DEEPEST_TILED if is_tiled else DEEPEST)
+    if b.ndim == 2 and a.size * b.shape[1] < NATIVE_FROM:
         return a @ b
-    if a.dtype.char not in "fd" or a.dtype != b.dtype or not target.available():
+    out = _product(a, b)
+    if out.size * depth >= NATIVE_FROM and out.dtype.kind == "f" and float_errors.are_trapped():
+        _report_errors(a, b, out)
+    return out
+
+
+def _in_passes(a: Any, b: Any, depth: int) -> Any:
+    """A very long sum of products, whose running total would lose digits in float32."""
+    total: Any = np.float64(0)
+    # On an array that repeats a number, NumPy would leave BLAS for a less accurate loop.
+    left, right = (each.astype(np.float32, copy=0 in each.strides) for each in (a, b))
+    for start in range(0, a.shape[-1], depth):
+        total += matmul(left[..., start : start + depth], right[..., start : start + depth, :])
+    return total.astype(a.dtype, copy=False)
+
+
+def _report_errors(a: Any, b: Any, out: np.ndarray) -> None:
+    """Have NumPy repeat a suspect product on this thread, the only one whose errors it sees."""
+    sizes, limits = np.abs(out), np.finfo(out.dtype)
+    if not limits.tiny <= sizes.min() <= sizes.max() <= limits.max:
+        np.vecdot(memory.contiguous(a)[..., None, :], memory.contiguous(b.mT)[..., None, :, :])
+
+
+def _suits_tiles(a: Any, b: Any) -> bool:
+    return b.ndim == 2 and a.dtype.char in "fd" and a.dtype == b.dtype and target.available()
+
+
+def _product(a: Any, b: Any) -> Any:
+    if not _suits_tiles(a, b):
         return a @ b
     out = memory.empty((*a.shape[:-1], b.shape[1]), a.dtype)
-    rows = math.prod(a.shape[:-1])
-    left = a if a.ndim == 2 else memory.contiguous(a).reshape(rows, -1)
-    _multiply(left, b, out.reshape(rows, -1))
+    if a.ndim == 2:
+        _multiply(a, b, out)
+    else:
+        rows = math.prod(a.shape[:-1])
+        _multiply(memory.contiguous(a).reshape(rows, -1), b, out.reshape(rows, -1))
     return out
 
 

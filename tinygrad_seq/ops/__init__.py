@@ -1,6 +1,6 @@
 """The operations: primitives, each with one derivative rule, and functions composed of them."""
 
-from tinygrad_seq.ops import sweeps
+from tinygrad_seq.ops import summation, sweeps
 from tinygrad_seq.ops.activations import (
     gelu,
     layer_norm,
@@ -36,6 +36,7 @@ from tinygrad_seq.ops.convert import (
     astype,
     is_numeric,
     to_array,
+    unmasked,
 )
 from tinygrad_seq.ops.creation import (
     arange,
@@ -97,4 +98,4 @@ from tinygrad_seq.ops.shape import (
     swapaxes,
     transpose,
 )
-from tinygrad_seq.ops.slicing import concatenate, flip, pad, roll, split, stack
+from tinygrad_seq.ops.slicing import concatenate, flip, pad, refuse_sizes, roll, split, stack

@@ -9,11 +9,21 @@ import numpy as np
 
 from tinygrad_seq.autograd.operation import Keeps, apply
 from tinygrad_seq.autograd.tensor import Tensor
+from tinygrad_seq.ops.arithmetic import weigh
 from tinygrad_seq.ops.axes import broadcasts_to
-from tinygrad_seq.ops.convert import Elementwise, as_floating, promote
+from tinygrad_seq.ops.convert import (
+    SINGLE,
+    Elementwise,
+    as_floating,
+    common_dtype,
+    is_half,
+    promote,
+)
 from tinygrad_seq.ops.elementary import erfc, exp, log, sqrt
 from tinygrad_seq.ops.reductions import below_peak
-from tinygrad_seq.ops.selection import as_mask, where
+from tinygrad_seq.ops.selection import as_mask, maximum, where
+
+_SATURATED = 1000.0  # beyond this, GELU's gate is exactly 0 or 1 even without its cube
 
 
 class Tanh(Elementwise):
@@ -33,6 +43,8 @@ class Sigmoid(Elementwise):
 
     @np.errstate(over="ignore")  # 1 / ∞ is the right answer
     def forward(self, x: Any) -> Any:
+        if x.dtype.itemsize == 2:  # exp(12) overflows, though sigmoid(−12) does not underflow
+            return self.forward(x.astype(SINGLE)).astype(x.dtype)
         return np.reciprocal(1 + np.exp(-x))
 
     def backward(self, grad: Any, out: Any, x: Any) -> Any:
@@ -90,13 +102,16 @@ def sigmoid(x: Any) -> Tensor:
 
 def relu(x: Any) -> Tensor:
     """`max(x, 0)`. Its gradient at 0 is 0."""
+    if isinstance(x, Tensor) and x.array.dtype.kind in "iu":
+        return maximum(x, 0)
     return apply(RELU, (as_floating(x),))
 
 
 def leaky_relu(x: Any, negative_slope: float = 0.01) -> Tensor:
     """`x` where it is positive, and `negative_slope * x` elsewhere."""
     x = as_floating(x, beside=(negative_slope,))
-    return where(x > 0, x, negative_slope * x)
+    never_zero = type(negative_slope) is float and negative_slope != 0
+    return where(x > 0, x, negative_slope * x if never_zero else weigh(x, negative_slope))
 
 
 def logaddexp(a: Any, b: Any) -> Tensor:
@@ -117,16 +132,21 @@ def logsigmoid(x: Any) -> Tensor:
 def silu(x: Any) -> Tensor:
     """`x * sigmoid(x)`."""
     x = as_floating(x)
-    return x * sigmoid(x)
+    if is_half(x):
+        return silu(x.astype(SINGLE)).astype(x.dtype)
+    return weigh(x, sigmoid(x))
 
 
 def gelu(x: Any, approximate: str = "none") -> Tensor:
     """`x` times its normal distribution function; or with "tanh", the usual approximation."""
     x = as_floating(x)
+    if is_half(x):
+        return gelu(x.astype(SINGLE), approximate).astype(x.dtype)
     if approximate == "none":
-        return 0.5 * x * erfc(x * -math.sqrt(0.5))
+        return weigh(0.5 * x, erfc(x * -math.sqrt(0.5)))
     if approximate == "tanh":
-        return x * sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3))
+        near = where(abs(x) > _SATURATED, 0, x)  # or the cube's gradient could overflow
+        return weigh(x, sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * near**3)))
     raise ValueError(f'gelu expected approximate="none" or "tanh", but got {approximate!r}')
 
 
@@ -135,13 +155,19 @@ def softmax(x: Any, axis: Any = -1, mask: Any = None) -> Tensor:
 
     Where `mask` is false, or `x` is −∞, the weight is 0. A fully masked row is all zeros.
     """
-    weights = exp(below_peak(_masked(x, mask), axis)[0])
+    x = _masked(x, mask)
+    if is_half(x):
+        return softmax(x.astype(SINGLE), axis).astype(x.dtype)
+    weights = exp(below_peak(x, axis)[0])
     return weights * (1 / _total(weights, axis))
 
 
 def log_softmax(x: Any, axis: Any = -1, mask: Any = None) -> Tensor:
     """The logarithm of `softmax`, without underflow."""
-    shifted, _ = below_peak(_masked(x, mask), axis)
+    x = _masked(x, mask)
+    if is_half(x):
+        return log_softmax(x.astype(SINGLE), axis).astype(x.dtype)
+    shifted, _ = below_peak(x, axis)
     return shifted - log(_total(exp(shifted), axis))
 
 
@@ -165,7 +191,16 @@ def _total(weights: Tensor, axis: Any) -> Tensor:
 
 def layer_norm(x: Any, eps: float = 1e-5, *, weight: Any = None, bias: Any = None) -> Tensor:
     """Give the last axis mean 0 and variance 1, then scale by `weight` and add `bias`."""
+    if type(eps) is not float and (np.ndim(eps) or (isinstance(eps, (int, np.integer)) and eps)):
+        raise TypeError(
+            f"layer_norm expected a small number, eps, second, but got {eps}. It takes no shape: "
+            "write layer_norm(x, weight=w, bias=b) for the last axis, or use nn.LayerNorm(shape) "
+            "for several."
+        )
     x = as_floating(x, beside=(weight, bias))
+    if is_half(x):
+        y = layer_norm(x.astype(SINGLE), eps, weight=weight, bias=bias)
+        return y.astype(common_dtype((x, weight, bias), floating=True))
     centred = x - x.mean(-1, keepdims=True)
     y = centred * (1 / sqrt((centred**2).mean(-1, keepdims=True) + eps))
     if weight is not None:

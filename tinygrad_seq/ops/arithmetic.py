@@ -10,6 +10,8 @@ import numpy as np
 from tinygrad_seq.autograd.operation import Keeps, apply
 from tinygrad_seq.autograd.tensor import Tensor
 from tinygrad_seq.ops.convert import Elementwise, as_floating, as_tensor, promote
+from tinygrad_seq.ops.gathering import CheckIndex
+from tinygrad_seq.ops.selection import minimum
 
 
 class Add(Elementwise):
@@ -41,6 +43,25 @@ class Multiply(Elementwise):
 
     def backward(self, grad: Any, out: Any, a: Any, b: Any) -> Any:
         return lambda: grad * b, lambda: grad * a
+
+
+class Weigh(Multiply):
+    """`x * weight`, where a weight of 0 removes even an infinite `x`. Pictures show a product."""
+
+    def forward(self, x: Any, weight: Any) -> Any:
+        return (x if _has_no_infinity(x) else np.where(weight == 0, np.sign(x), x)) * weight
+
+    def backward(self, grad: Any, out: Any, x: Any, weight: Any) -> Any:
+        # Beside an infinite x, a gate has saturated, and its slope of 0 must not meet ∞.
+        return (
+            lambda: grad * weight,
+            lambda: grad * (x if _has_no_infinity(x) else np.where(np.isinf(x), 0, x)),
+        )
+
+
+def _has_no_infinity(x: Any) -> bool:
+    """A shortcut for bare arrays. A tensor may stand for values that are yet to come."""
+    return type(x) is np.ndarray and not np.count_nonzero(np.isinf(x))
 
 
 class Divide(Elementwise):
@@ -93,6 +114,15 @@ class TensorPower(Elementwise):
         return (
             lambda: grad * b * a ** np.where((a == 0) & (b == 0), 1, b - 1),
             lambda: grad * out * np.log(np.where(a == 0, 1, a)),
+        )
+
+
+class CheckExponent(CheckIndex):
+    """Raises for a negative number, in compiled code too."""
+
+    def error(self, index: int) -> Exception:
+        return ValueError(
+            f"an integer to the power {index} is no integer; make the base a float, as in 2.0 ** n"
         )
 
 
@@ -150,7 +180,8 @@ class Floor(Elementwise):
 
 ADD, SUBTRACT, MULTIPLY, DIVIDE, NEGATIVE = Add(), Subtract(), Multiply(), Divide(), Negative()
 TENSOR_POWER, REMAINDER, FLOOR_DIVIDE = TensorPower(), Remainder(), FloorDivide()
-ABS, SIGN, FLOOR = Abs(), Sign(), Floor()
+ABS, SIGN, FLOOR, WEIGH = Abs(), Sign(), Floor(), Weigh()
+CHECK_EXPONENT = CheckExponent(1, False, "exponent")
 
 
 def add(a: Any, b: Any) -> Tensor:
@@ -168,6 +199,11 @@ def multiply(a: Any, b: Any) -> Tensor:
     return apply(MULTIPLY, promote(a, b))
 
 
+def weigh(x: Any, weight: Any) -> Tensor:
+    """`x * weight`, with 0 for ∞ × 0."""
+    return apply(WEIGH, promote(x, weight, True))
+
+
 def divide(a: Any, b: Any) -> Tensor:
     """`a / b`."""
     return apply(DIVIDE, promote(a, b, True))
@@ -179,12 +215,16 @@ def negative(x: Any) -> Tensor:
 
 
 def power(x: Any, exponent: Any) -> Tensor:
-    """`x ** exponent`. Integers stay integers only under a fixed, non-negative integer exponent."""
+    """`x ** exponent`. Integers give integers, except under one fixed, negative exponent."""
     if isinstance(exponent, (np.generic, np.ndarray)) and exponent.ndim == 0:
-        exponent = exponent.item()
+        exponent = as_tensor(exponent).array.item()
     # NaN as a setting would make an operation unequal to itself, and so one trace to the next.
     if not isinstance(exponent, (int, float)) or exponent != exponent:
-        return apply(TENSOR_POWER, promote(x, exponent, True))
+        x, exponent = _counted(x, exponent)
+        if exponent.array.dtype.kind == "i":
+            zeros = apply(CHECK_EXPONENT, (minimum(exponent, 0).astype(np.int64),))
+            exponent = exponent + zeros.astype(exponent.dtype)  # so that the check comes first
+        return apply(TENSOR_POWER, (x, exponent))
     x = as_tensor(x)
     kind = x.array.dtype.kind
     if kind == "b" or (kind != "f" and (isinstance(exponent, float) or exponent < 0)):

@@ -6,6 +6,7 @@ take the floating Tensor's dtype.
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +19,8 @@ from tinygrad_seq.autograd.operation import Operation, apply
 from tinygrad_seq.autograd.placeholder import Placeholder
 from tinygrad_seq.autograd.tensor import Tensor, WeakTensor, wrap
 from tinygrad_seq.native import memory
+
+SINGLE = np.dtype(np.float32)
 
 
 class Elementwise(Operation):
@@ -60,10 +63,30 @@ def as_dtype(dtype: Any) -> np.dtype:
     return dtype if dtype.isnative else np.dtype(dtype.type)
 
 
+def unmasked(data: Any) -> np.ndarray:
+    """`np.asarray(data)`, unless that would take masked entries for numbers."""
+    # Importing numpy.ma takes long, and until someone has, there is no masked array.
+    if type(data) is not np.ndarray and "numpy.ma" in sys.modules and _has_masked(data):
+        raise TypeError(
+            "expected plain numbers, but got a NumPy masked array, whose masked entries would "
+            "count as data. Pass a.filled(0), and give the loss or the layer "
+            "mask=~np.ma.getmaskarray(a), which is true where an entry counts."
+        )
+    return np.asarray(data)
+
+
+def _has_masked(data: Any, depth: int = 0) -> bool:
+    if isinstance(data, np.ndarray):
+        return isinstance(data, np.ma.MaskedArray) and np.ma.is_masked(data)
+    if not isinstance(data, (list, tuple)) or _SCALARS.issuperset(map(type, data)):
+        return False
+    return depth < _MOST_AXES and any(_has_masked(each, depth + 1) for each in data)
+
+
 def to_array(data: Any, dtype: Any = None) -> Any:
     """A copy of `data` that is ours alone, in native byte order."""
     try:
-        array = np.asarray(data)
+        array = unmasked(data)
     except ValueError as error:
         error.add_note("A tensor needs rows of one length; data.pad_sequences pads ragged ones.")
         raise
@@ -92,6 +115,7 @@ def as_tensor(value: Any, dtype: np.dtype | None = None) -> Tensor:
 
 _PYTHON_SCALARS = (float, int, bool)
 _SCALARS = {*_PYTHON_SCALARS, np.float32, np.float64}
+_MOST_AXES = 64  # NumPy's limit
 
 
 def is_numeric(value: Any) -> bool:
@@ -105,6 +129,14 @@ def as_floating(value: Any, beside: Sequence[Any] = ()) -> Tensor:
         return value
     others = [each for each in beside if isinstance(each, Tensor)]
     return promote_all([value, *others], floating=True)[0]
+
+
+def is_half(x: Tensor) -> bool:
+    """Whether a floating tensor is float16, which is too narrow for a formula's inner values.
+
+    Such a formula calls itself on float32, and rounds the result once.
+    """
+    return x.array.dtype.itemsize == 2
 
 
 def promote(a: Any, b: Any, floating: bool = False) -> Sequence[Tensor]:
@@ -131,7 +163,7 @@ def _constant(number: Any, partner: Any) -> Tensor:
 def promote_all(values: Sequence[Any], floating: bool = False) -> list[Tensor]:
     """`values` as Tensors of their common dtype, which is a floating one if `floating`."""
     values = [v if isinstance(v, (Tensor, int, float, np.generic)) else _array(v) for v in values]
-    dtype = _common_dtype(values, floating)
+    dtype = common_dtype(values, floating)
     tensors = [as_tensor(value, dtype) for value in values]
     weak = [type(value) is WeakTensor for value in values if isinstance(value, Tensor)]
     if weak and all(weak):
@@ -143,7 +175,7 @@ def promote_all(values: Sequence[Any], floating: bool = False) -> list[Tensor]:
 def as_arguments(values: Sequence[Any]) -> list[Tensor]:
     """`values` as Tensors. Floats that are not Tensors take the Tensors' precision."""
     values = [v if isinstance(v, (Tensor, int, float, np.generic)) else _array(v) for v in values]
-    precision = _common_dtype(values, floating=True)
+    precision = common_dtype(values, floating=True)
     return [
         as_tensor(value, precision if _is_float(value) and not _is_strong(value) else None)
         for value in values
@@ -151,7 +183,7 @@ def as_arguments(values: Sequence[Any]) -> list[Tensor]:
 
 
 def _array(value: Any) -> np.ndarray:
-    array = np.asarray(value)
+    array = unmasked(value)
     return array if array.dtype.kind in "biuf" else to_array(value)
 
 
@@ -163,7 +195,8 @@ def _is_float(value: Any) -> bool:
     return value.dtype.kind == "f" if hasattr(value, "dtype") else isinstance(value, float)
 
 
-def _common_dtype(values: Sequence[Any], floating: bool) -> np.dtype:
+def common_dtype(values: Sequence[Any], floating: bool) -> np.dtype:
+    """The dtype in which `values` are combined."""
     floats = [value for value in values if _is_float(value)]
     if not floats and not floating:
         return np.result_type(*[getattr(value, "dtype", value) for value in values])

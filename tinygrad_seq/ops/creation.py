@@ -8,7 +8,7 @@ import numpy as np
 
 from tinygrad_seq.autograd.mode import thread
 from tinygrad_seq.autograd.tensor import Tensor, wrap
-from tinygrad_seq.ops.convert import as_dtype, as_tensor
+from tinygrad_seq.ops.convert import as_dtype, as_tensor, unmasked
 from tinygrad_seq.ops.gradient_flow import copy
 from tinygrad_seq.ops.shape import broadcast_to
 
@@ -25,7 +25,7 @@ def tensor(
 
 def from_dlpack(source: Any) -> Tensor:
     """Copy an array of another library, such as PyTorch or JAX, from the CPU into a new tensor."""
-    return Tensor(np.from_dlpack(source))
+    return Tensor(np.from_dlpack(unmasked(source) if isinstance(source, np.ndarray) else source))
 
 
 def _leaf(array: np.ndarray, requires_grad: bool, name: str | None) -> Tensor:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_seq.autograd.tensor import Tensor
-from tinygrad_seq.ops.convert import promote_all
+from tinygrad_seq.ops.convert import SINGLE, is_half, promote_all
 from tinygrad_seq.ops.shape import moveaxis
 
 _TERM = r"[a-zA-Z]*(?:\.\.\.)?[a-zA-Z]*"
@@ -21,6 +21,9 @@ Labelled = tuple[Tensor, str]
 def einsum(subscripts: str, *operands: Any) -> Tensor:
     """Multiply and sum over named axes, as in `einsum("bhij,bhj->bhi", memory, query)`."""
     tensors = promote_all(operands)
+    if tensors and tensors[0].dtype.kind == "f" and is_half(tensors[0]):
+        wide = [tensor.astype(SINGLE) for tensor in tensors]
+        return einsum(subscripts, *wide).astype(tensors[0].dtype)
     terms, result = _parse(subscripts, tuple(tensor.ndim for tensor in tensors))
     sizes = _sizes(subscripts, terms, tensors)
     pending = [_simplified(tensor, term, sizes) for tensor, term in zip(tensors, terms)]

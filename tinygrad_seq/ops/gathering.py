@@ -14,10 +14,10 @@ from tinygrad_seq.autograd.mode import thread
 from tinygrad_seq.autograd.operation import Keeps, Operation, Shape, apply
 from tinygrad_seq.autograd.tensor import Tensor
 from tinygrad_seq.native import memory
-from tinygrad_seq.native.scatter import add_rows
 from tinygrad_seq.ops.axes import one_axis
 from tinygrad_seq.ops.convert import Elementwise, as_tensor
 from tinygrad_seq.ops.shape import broadcast_to, moveaxis
+from tinygrad_seq.ops.summation import totals_by_row
 
 
 @dataclass(unsafe_hash=True, slots=True)
@@ -41,7 +41,7 @@ class CheckIndex(Elementwise):
                 return index % self.size
         return index
 
-    def error(self, index: int) -> IndexError:
+    def error(self, index: int) -> Exception:
         lowest = -self.size if self.from_end else 0
         return IndexError(
             f"{self.what} {index} is out of range: expected {lowest} to {self.size - 1}. Check the "
@@ -100,12 +100,11 @@ class ScatterAdd(Operation):
 
     def forward(self, values: Any, index: Any) -> Any:
         leading, trailing = index.shape[: self.aligned], values.shape[index.ndim :]
-        out = memory.zeros((*leading, self.size, *trailing), values.dtype)
-        groups, width = math.prod(leading), math.prod(trailing)
-        if values.size:
-            rows = np.arange(groups)[:, None] * self.size + index.reshape(groups, -1)
-            add_rows(out.reshape(-1, width), rows.reshape(-1), values.reshape(-1, width))
-        return out
+        shape, groups = (*leading, self.size, *trailing), math.prod(leading)
+        if not values.size:
+            return np.zeros(shape, values.dtype)
+        values = values.reshape(-1, math.prod(trailing))
+        return totals_by_row(values, index.reshape(groups, -1), self.size).reshape(shape)
 
     def backward(self, grad: Any, out: Any, values: Any, index: Any) -> Any:
         return Gather(self.aligned)(grad, index), None
@@ -132,7 +131,12 @@ def gather(x: Tensor, index: Tensor, aligned: int = 0) -> Tensor:
 
 def embedding(table: Any, ids: Any) -> Tensor:
     """The rows of `table` that `ids` name. Unlike in `table[ids]`, a negative id is an error."""
-    table = as_tensor(table)
+    table, ids = as_tensor(table), as_tensor(ids)
+    if ids.array.dtype.kind == "f" and table.dtype.kind != "f" and ids.size:
+        raise TypeError(
+            f"embedding expected integer ids second, but got {ids.dtype}; the table comes first: "
+            "embedding(table, ids)"
+        )
     return gather(table, checked_index(ids, len(table), False, "embedding id"))
 
 

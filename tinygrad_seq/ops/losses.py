@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from tinygrad_seq.autograd.operation import Shape
 from tinygrad_seq.autograd.tensor import Tensor
 from tinygrad_seq.ops.activations import softplus
+from tinygrad_seq.ops.arithmetic import weigh
 from tinygrad_seq.ops.bulk import by_elements, by_rows
-from tinygrad_seq.ops.convert import as_floating, as_tensor, promote
+from tinygrad_seq.ops.convert import SINGLE, as_floating, as_tensor, is_half, promote
 from tinygrad_seq.ops.elementary import exp, log
 from tinygrad_seq.ops.gathering import checked_index, gather
 from tinygrad_seq.ops.reductions import below_peak
@@ -24,8 +26,11 @@ def mse_loss(prediction: Any, target: Any, mask: Any = None, reduction: str = "m
             (time, batch).
         reduction: "mean" over the entries that count (0 if there are none), "sum", or "none".
     """
-    prediction, target, mask = _paired("mse_loss", prediction, target, mask)
-    return reduced((prediction - target) ** 2, mask, reduction)
+    return _paired("mse_loss", _squared_errors, prediction, target, mask, reduction)
+
+
+def _squared_errors(prediction: Tensor, target: Tensor) -> Tensor:
+    return (prediction - target) ** 2
 
 
 def binary_cross_entropy_with_logits(
@@ -35,12 +40,15 @@ def binary_cross_entropy_with_logits(
 
     `mask` and `reduction` are as for `mse_loss`.
     """
-    logits, target, mask = _paired("binary_cross_entropy_with_logits", logits, target, mask)
-    return reduced(by_elements(_binary_losses, (logits, target)), mask, reduction)
+
+    def losses(*pair: Tensor) -> Tensor:
+        return by_elements(_binary_losses, pair)
+
+    return _paired("binary_cross_entropy_with_logits", losses, logits, target, mask, reduction)
 
 
 def _binary_losses(logits: Tensor, target: Tensor) -> Tensor:
-    return target * softplus(-logits) + (1 - target) * softplus(logits)
+    return weigh(softplus(-logits), target) + weigh(softplus(logits), 1 - target)
 
 
 def cross_entropy(
@@ -60,6 +68,9 @@ def cross_entropy(
     `mask` and `reduction` are as for `mse_loss`.
     """
     logits, target = as_floating(logits), as_tensor(target)
+    if is_half(logits):
+        loss = cross_entropy(logits.astype(SINGLE), target, mask, reduction, ignore_index)
+        return loss.astype(logits.dtype)
     if logits.ndim == 0 or target.shape != logits.shape[:-1]:
         raise ValueError(
             f"cross_entropy expected targets of shape {logits.shape[:-1]} for logits of shape "
@@ -81,15 +92,23 @@ def _class_losses(logits: Tensor, target: Tensor, mask: Tensor | None = None) ->
     return log(exp(shifted).sum(-1)) - gather(shifted, target, target.ndim)
 
 
-def _paired(loss: str, a: Any, b: Any, mask: Any) -> tuple[Tensor, Tensor, Tensor | None]:
-    a, b = promote(a, b, True)
+def _paired(
+    loss: str, losses: Callable[..., Tensor], prediction: Any, target: Any, mask: Any, how: str
+) -> Tensor:
+    """A loss that compares each entry of the prediction with its own target."""
+    a, b = promote(prediction, target, True)
+    if is_half(a):
+        wide = as_tensor(prediction, SINGLE), as_tensor(target, SINGLE)
+        return _paired(loss, losses, *wide, mask, how).astype(a.dtype)
     if a.shape != b.shape:
         raise ValueError(
             f"{loss} expected a target of the prediction's shape {a.shape}, but got {b.shape}. "
             "Broadcasting would compare the wrong pairs: reshape or squeeze one of them."
         )
     mask = _spread(loss, mask, a.shape)
-    return (a, b, None) if mask is None else (where(mask, a, 0), where(mask, b, 0), mask)
+    if mask is not None:
+        a, b = where(mask, a, 0), where(mask, b, 0)
+    return reduced(losses(a, b), mask, how)
 
 
 def _spread(loss: str, mask: Any, shape: Shape) -> Tensor | None:

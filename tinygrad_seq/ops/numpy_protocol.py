@@ -14,7 +14,7 @@ from tinygrad_seq.autograd.mode import thread
 from tinygrad_seq.autograd.placeholder import Placeholder
 from tinygrad_seq.autograd.tensor import Tensor
 from tinygrad_seq.ops.convert import promote_all
-from tinygrad_seq.ops.slicing import REPEATING_MODES
+from tinygrad_seq.ops.slicing import REPEATING_MODES, numpy_pad, numpy_split
 from tinygrad_seq.tree import flatten, unflatten
 
 _SAME_NAME = """
@@ -22,7 +22,7 @@ _SAME_NAME = """
     exp expm1 log log1p sin cos tanh logaddexp maximum minimum matmul equal not_equal less
     less_equal greater greater_equal bitwise_and bitwise_or bitwise_xor invert where clip dot outer
     einsum sum mean var std max min any all argmax argmin cumsum reshape transpose swapaxes moveaxis
-    expand_dims squeeze broadcast_to concatenate stack split flip roll pad take_along_axis astype
+    expand_dims squeeze broadcast_to concatenate stack flip roll take_along_axis astype
     zeros_like ones_like full_like
 """
 # NumPy's names for parameters that ours call something else.
@@ -57,6 +57,8 @@ _BLIND = {"empty_like", "zeros_like", "ones_like"}
 def _spellings() -> dict[Any, Callable[..., Any]]:
     truth = ops.as_condition
     return {getattr(np, name): getattr(ops, name) for name in _SAME_NAME.split()} | {
+        np.split: numpy_split,
+        np.pad: numpy_pad,
         np.amax: ops.max,
         np.amin: ops.min,
         np.fabs: lambda x: ops.abs(ops.as_floating(x)),

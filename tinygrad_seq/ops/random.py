@@ -60,16 +60,18 @@ class Stream:
     """A seed, and how many draws have been made from it."""
 
     def __init__(self, seed: int, draws: int = 0) -> None:
+        self.lock = threading.RLock()  # a signal handler may draw in the middle of a draw
         self.restart(seed, draws)
 
     def restart(self, seed: int, draws: int = 0) -> None:
-        self.seed, self.draws, self.lock = seed % 2**64, draws, threading.Lock()
+        with self.lock:
+            self.seed, self.draws = seed % 2**64, draws
 
     def keys(self, count: int) -> np.ndarray:
         """Make `count` draws, and return the key of each."""
         with self.lock:
-            first, self.draws = self.draws, self.draws + count
-        start = _hash(np.uint64(self.seed), np.uint64(1))
+            seed, first, self.draws = self.seed, self.draws, self.draws + count
+        start = _hash(np.uint64(seed), np.uint64(1))
         return _hash(start, np.arange(first, first + count, dtype=np.uint64))
 
 
@@ -85,6 +87,7 @@ _streams = _Streams()
 def _after_fork() -> None:
     # Unseeded workers must not all draw the same numbers, and the lock may have been held.
     shared = _Streams.shared
+    shared.lock = threading.RLock()
     shared.restart(shared.seed if _Streams.seeded else int.from_bytes(os.urandom(8)), shared.draws)
 
 
@@ -118,7 +121,9 @@ def seed(n: int) -> None:
 
 def get_state() -> tuple[int, int]:
     """The seed, and the number of draws since."""
-    return current_stream().seed, current_stream().draws
+    stream = current_stream()
+    with stream.lock:
+        return stream.seed, stream.draws
 
 
 def set_state(state: tuple[int, int]) -> None:

@@ -10,16 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_seq.autograd.nodes import LARGE
+from tinygrad_seq.autograd.mode import thread
 from tinygrad_seq.autograd.operation import Keeps, Operation, Shape, apply
 from tinygrad_seq.autograd.tensor import Tensor
+from tinygrad_seq.ops.arithmetic import Subtract
 from tinygrad_seq.ops.axes import integers, many_axes, one_axis
-from tinygrad_seq.ops.convert import as_floating, as_tensor
+from tinygrad_seq.ops.convert import SINGLE, as_floating, as_tensor, is_half
 from tinygrad_seq.ops.elementary import exp, log, sqrt
 from tinygrad_seq.ops.gradient_flow import hold
 from tinygrad_seq.ops.selection import as_condition, where
 from tinygrad_seq.ops.shape import BroadcastTo
-from tinygrad_seq.ops.sweeps import swept
+from tinygrad_seq.ops.summation import running_totals, total
 
 
 @dataclass(unsafe_hash=True, slots=True)
@@ -40,26 +41,18 @@ class Sum(Reduction):
     name = "sum"
 
     def forward(self, x: Any) -> Any:
-        if x.size >= LARGE and len(self.axes) == x.ndim and x.dtype == np.float32:
-            total = swept(_itself, (x,), LARGE, summed=True)  # in float64
-            total = np.float32(x.sum(dtype=np.float64) if total is None else total)
-            return total.reshape((1,) * x.ndim) if self.keepdims else total
-        return self.reduce(np.add, x)
+        return total(x, self.axes, self.keepdims)
 
     def backward(self, grad: Any, out: Any, x: Any) -> Any:
         return BroadcastTo(x.shape)(self.restore(grad, x) if grad.ndim else grad)
-
-
-def _itself(x: Any) -> Any:
-    return x
 
 
 class Extreme(Reduction):
     keeps = Keeps.INPUTS | Keeps.OUTPUT
 
     def backward(self, grad: Any, out: Any, x: Any) -> Any:
-        winners = (x == self.restore(out, x)).astype(x.dtype)
-        return winners * (self.restore(grad, x) / winners.sum(self.axes, keepdims=True))
+        winners = (x == self.restore(out, x)).astype(np.promote_types(x.dtype, SINGLE))
+        return winners * (self.restore(grad, x) / Sum(self.axes, True)(winners))
 
 
 class Max(Extreme):
@@ -90,22 +83,50 @@ class Cumsum(Operation):
     name = "cumsum"
 
     def forward(self, x: Any) -> Any:
-        return np.cumsum(x, self.axis)
+        return running_totals(x, self.axis)
 
     def backward(self, grad: Any, out: Any, x: Any) -> Any:
-        return np.flip(np.cumsum(np.flip(grad, self.axis), self.axis), self.axis)
+        return np.flip(self(np.flip(grad, self.axis)), self.axis)
+
+
+class SubtractPeak(Subtract):
+    """`x - peak`, for a peak that no `x` exceeds. It is 0 where `x` is ∞, and −∞ where `x` is."""
+
+    def forward(self, x: Any, peak: Any) -> Any:
+        if np.isfinite(peak).all():
+            return x - peak
+        infinite = np.isinf(x)
+        return np.where(x == np.inf, 0, x) - np.where(infinite, 0, peak)
+
+
+SUBTRACT_PEAK = SubtractPeak()
 
 
 def _widened(x: Any) -> Tensor:
     """`x` in a dtype that its sums fit in."""
-    x = as_tensor(x)
+    x = x if isinstance(x, Tensor) else as_tensor(x)
     kind = x.array.dtype.kind
     return x if kind == "f" else x.astype(np.uint64 if kind == "u" else np.int64)
 
 
 def _reduce(kind: Any, x: Tensor, axis: Any, keepdims: bool) -> Tensor:
-    axis = None if axis is None else integers(axis)
+    if axis is not None:
+        axis = (axis,) if type(axis) is int else _other_axes(axis, kind.name)
     return apply(_reduction(kind, x.array.shape, axis, bool(keepdims)), (x,))
+
+
+def _other_axes(axis: Any, operation: str) -> tuple[int, ...]:
+    if isinstance(axis, bool):
+        raise TypeError(
+            f"expected an axis, but got {axis}. Name the argument: keepdims={axis}, or, for an "
+            "unbiased var or std, ddof=1."
+        )
+    if isinstance(axis, Tensor) and operation in ("max", "min"):
+        raise TypeError(
+            f"{operation} expected an axis, but got a tensor; to compare two tensors, use "
+            f"ts.{operation}imum(a, b)"
+        )
+    return integers(axis)
 
 
 @functools.lru_cache(maxsize=256)
@@ -127,25 +148,42 @@ def sum(x: Any, axis: Any = None, keepdims: bool = False) -> Tensor:
     return _reduce(Sum, _widened(x), axis, keepdims)
 
 
+def _is_precise(x: Any) -> bool:
+    """Whether the mean and the spread of `x` can be computed in its own dtype."""
+    return x.array.dtype.kind == "f" and not is_half(x)
+
+
+def _widely(statistic: Any, x: Tensor, *arguments: Any, **options: Any) -> Tensor:
+    """Sums of float16 would overflow, and float32 would confuse large integers."""
+    if x.dtype.kind == "f":
+        return statistic(x.astype(SINGLE), *arguments, **options).astype(x.dtype)
+    dtype = thread.mode.default_float
+    wide = np.result_type(x.dtype, dtype, SINGLE)
+    return statistic(x.astype(wide), *arguments, **options).astype(dtype)
+
+
 def mean(x: Any, axis: Any = None, keepdims: bool = False) -> Tensor:
     """The mean along `axis`."""
-    x = as_floating(x)
-    if x.dtype.itemsize < 4:  # the sum of many float16 values overflows
-        return mean(x.astype(np.float32), axis, keepdims).astype(x.dtype)
+    x = as_tensor(x)
+    if not _is_precise(x):
+        return _widely(mean, x, axis, keepdims)
     return sum(x, axis, keepdims) / _count(x, axis, "mean")
 
 
 def var(x: Any, axis: Any = None, keepdims: bool = False, *, ddof: int = 0) -> Tensor:
     """The variance along `axis`. As in NumPy, it divides by the count minus `ddof`."""
-    x = as_floating(x)
-    if x.dtype.itemsize < 4:
-        return var(x.astype(np.float32), axis, keepdims, ddof=ddof).astype(x.dtype)
-    freedom = builtins.max(_count(x, axis, "var") - ddof, 0)
-    return sum((x - mean(x, axis, True)) ** 2, axis, keepdims) / freedom
+    x = as_tensor(x)
+    if not _is_precise(x):
+        return _widely(var, x, axis, keepdims, ddof=ddof)
+    squares = sum((x - mean(x, axis, True)) ** 2, axis, keepdims)
+    return squares / builtins.max(_count(x, axis, "var") - ddof, 0)
 
 
 def std(x: Any, axis: Any = None, keepdims: bool = False, *, ddof: int = 0) -> Tensor:
     """The square root of `var`. Where all the elements are equal, its gradient is 0."""
+    x = as_tensor(x)
+    if not _is_precise(x):
+        return _widely(std, x, axis, keepdims, ddof=ddof)
     variance = var(x, axis, keepdims, ddof=ddof)
     flat = variance == 0
     return where(flat, 0, sqrt(where(flat, 1, variance)))
@@ -198,15 +236,16 @@ def below_peak(x: Tensor, axis: Any) -> tuple[Tensor, Tensor | float]:
     if x.size == 0:
         return x, 0.0
     peak = max(hold(x), axis, keepdims=True)
-    peak = where(abs(peak) == np.inf, 0, peak)
-    return x - peak, peak
+    return apply(SUBTRACT_PEAK, (x, peak)), peak
 
 
 def logsumexp(x: Any, axis: Any = None, keepdims: bool = False) -> Tensor:
     """`log(sum(exp(x)))` along `axis`, without overflow."""
     x = as_floating(x)
+    if is_half(x):
+        return _widely(logsumexp, x, axis, keepdims)
     shifted, peak = below_peak(x, axis)
-    total = sum(exp(shifted), axis, keepdims=True)
-    nothing = total == 0
-    result = where(nothing, -np.inf, log(where(nothing, 1, total)) + peak)
+    weight = sum(exp(shifted), axis, keepdims=True)
+    nothing = weight == 0
+    result = where(nothing, -np.inf, log(where(nothing, 1, weight)) + peak)
     return result if keepdims else result.squeeze(many_axes(axis, x.ndim, "logsumexp"))

@@ -142,6 +142,11 @@ def as_condition(x: Any) -> Tensor:
 
 def as_mask(mask: Any, operation: str) -> Tensor:
     """`mask` as booleans. Weights, or the 0 and −∞ of an additive mask, would be misread."""
+    if isinstance(mask, (bool, str)):
+        raise TypeError(
+            f"{operation} expected a mask third, but got {mask!r}. Give other options by name, as "
+            'in reduction="sum".'
+        )
     mask = as_tensor(mask)
     if mask.dtype.kind == "f" and not isinstance(mask.array, Placeholder):
         values = mask.numpy()
@@ -149,7 +154,8 @@ def as_mask(mask: Any, operation: str) -> Tensor:
         if others.size:
             raise ValueError(
                 f"{operation} expected a mask of booleans, or of zeros and ones, but it holds "
-                f"{others[0]}. Make it true where an entry counts. To weight entries, multiply."
+                f"{others[0]}. Make it true where an entry counts. To weight entries or "
+                'classes, multiply; a loss gives its entries with reduction="none".'
             )
     return as_condition(mask)
 
@@ -170,11 +176,17 @@ def minimum(a: Any, b: Any) -> Tensor:
 
 
 def clip(x: Any, min: Any = None, max: Any = None) -> Tensor:
-    """`x`, kept between `min` and `max`. At a bound, the gradient goes to `x`."""
+    """`x`, kept between `min` and `max`. At a bound, the gradient goes to `x`. NaN spreads."""
     if not isinstance(x, Tensor):
         x = promote_all([each for each in (x, min, max) if each is not None])[0]
     if min is not None:
-        x = where(x < min, min, x)
+        x = where(_or_nan(x < min, min), min, x)
     if max is not None:
-        x = where(x > max, max, x)
+        x = where(_or_nan(x > max, max), max, x)
     return unchanged(x)
+
+
+def _or_nan(beyond: Tensor, bound: Any) -> Tensor:
+    if isinstance(bound, (int, float)) and bound == bound:
+        return beyond
+    return beyond | not_equal(bound, bound)

@@ -17,7 +17,7 @@ from tinygrad_seq.autograd.operation import Operation, Shape, apply
 from tinygrad_seq.autograd.tensor import Tensor
 from tinygrad_seq.native import memory
 from tinygrad_seq.ops.axes import integers, many_axes, one_axis
-from tinygrad_seq.ops.convert import as_tensor, promote_all, unchanged
+from tinygrad_seq.ops.convert import SINGLE, as_tensor, promote_all, unchanged
 from tinygrad_seq.ops.selection import where
 
 # For each axis, the positions taken. An integer also drops its axis.
@@ -90,15 +90,16 @@ class Assemble(Operation):
         return axis if end == self.shape[axis] else None
 
     def forward(self, *pieces: Any) -> Any:
+        dtype = pieces[0].dtype
         if self.tiled_axis() is not None:
-            out = memory.empty(self.shape, pieces[0].dtype)
+            out = memory.empty(self.shape, dtype)
             for window, piece in zip(self.windows, pieces):
                 out[as_key(window)] = piece
         else:
-            out = memory.zeros(self.shape, pieces[0].dtype)
+            out = memory.zeros(self.shape, SINGLE if dtype.char == "e" else dtype)
             for window, piece in zip(self.windows, pieces):
                 out[as_key(window)] += piece
-        return out
+        return out.astype(dtype, copy=False)
 
     def backward(self, grad: Any, out: Any, *pieces: Any) -> Any:
         return tuple(Slice(window)(grad) for window in self.windows)
@@ -153,6 +154,25 @@ def stack(tensors: Iterable[Any], axis: int = 0) -> Tensor:
 
 def split(x: Any, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
     """Cut `x` along `axis`: into a number of equal parts, or at the given positions."""
+    parts = numpy_split(x, indices_or_sections, axis)
+    if type(indices_or_sections) is not int and any(part.shape[axis] == 0 for part in parts[1:-1]):
+        refuse_sizes(as_tensor(x), indices_or_sections, axis)
+    return parts
+
+
+def refuse_sizes(x: Tensor, cuts: Any, axis: int) -> None:
+    """Raise if `cuts` add up to the whole axis, as the sizes that PyTorch's `split` takes do."""
+    sizes = list(integers(cuts)) if np.iterable(cuts) else []
+    if len(sizes) > 1 and 0 < sum(sizes) == x.shape[one_axis(axis, x.ndim, "split")]:
+        raise ValueError(
+            f"split expected the positions to cut at, but {sizes} look like the sizes of parts. "
+            f"For those sizes, write ts.split(x, {list(itertools.accumulate(sizes[:-1]))}, "
+            f"axis={axis}). To cut at {sizes}, write np.split(x, {sizes}, axis={axis})."
+        )
+
+
+def numpy_split(x: Any, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
+    """`split`, for a caller who surely means NumPy's."""
     x = as_tensor(x)
     cuts = indices_or_sections
     cuts = integers(cuts) if np.iterable(cuts) else operator.index(cuts)
@@ -167,7 +187,8 @@ def _parts(shape: Shape, cuts: int | tuple[int, ...], axis: int) -> list[Slice]:
         if cuts < 1 or size % cuts:
             raise ValueError(
                 f"split cannot cut axis {axis} of shape {shape} into {cuts} equal parts; "
-                "check the size and axis= (0 by default), or give a list of positions"
+                "check the size and axis= (0 by default). For parts of that size, give the "
+                f"positions: range({cuts}, {size}, {cuts})"
             )
         cuts = tuple(size // cuts * part for part in range(1, cuts))
     bounds = itertools.pairwise((0, *cuts, size))
@@ -190,15 +211,27 @@ def roll(x: Any, shift: Any, axis: Any = None) -> Tensor:
     for by, along in np.broadcast(integers(shift), integers(axis)):
         along = one_axis(along, x.ndim, "roll")
         if x.shape[along] and by % x.shape[along]:
-            x = concatenate(split(x, [-by % x.shape[along]], along)[::-1], along)
+            x = concatenate(numpy_split(x, [-by % x.shape[along]], along)[::-1], along)
     return unchanged(x)
 
 
 def pad(x: Any, pad_width: Any, mode: Any = "constant", constant_values: Any = 0) -> Tensor:
-    """`x` with a border. As in NumPy, `pad_width` is `(before, after)`, or one pair per axis.
+    """`x` with a border. `pad_width` is a `(before, after)` pair for each axis, or one number.
 
     `mode` is "constant", "edge", "reflect", "symmetric" or "wrap".
     """
+    x = as_tensor(x)
+    if x.ndim > 1 and np.shape(pad_width) == (2,):
+        pair = tuple(np.asarray(pad_width).tolist())
+        raise ValueError(
+            f"pad expected a pair for each axis of shape {x.shape}, but got only {pair}. For the "
+            f"last axis, write {[(0, 0)] * (x.ndim - 1) + [pair]}; for every axis, [{pair}]."
+        )
+    return numpy_pad(x, pad_width, mode, constant_values)
+
+
+def numpy_pad(x: Any, pad_width: Any, mode: Any = "constant", constant_values: Any = 0) -> Tensor:
+    """`pad`, for a caller who surely means NumPy's, where one pair serves every axis."""
     x = as_tensor(x)
     widths = np.asarray(pad_width)
     fits = widths.shape in [(), (1,), (2,), (1, 1), (1, 2), (x.ndim, 1), (x.ndim, 2)]

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tinygrad_seq.native import target
+from tinygrad_seq.native import float_errors, target
 
 LARGE_FOR_ONE_OPERATION = 1 << 17  # elements
 
@@ -33,7 +33,7 @@ def swept(formula: Any, operands: Sequence[Any], least: int, summed: bool = Fals
         return None
     if not (target.compiles_by_default() and target.available()):
         return None
-    if "raise" in np.geterr().values():  # which only NumPy's own loops do
+    if float_errors.are_trapped():
         return None
     return sweeper(formula, operands, largest, summed)
 

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_seq.autograd.mode import thread
+from tinygrad_seq.autograd.gradients import grad
+from tinygrad_seq.autograd.mode import override, thread
 from tinygrad_seq.autograd.operation import Compound, apply_compound
 from tinygrad_seq.autograd.tensor import Tensor, wrap
 from tinygrad_seq.compiler.plan import CACHED_STEPS, Recent, compile_step
@@ -16,7 +17,7 @@ from tinygrad_seq.compiler.run import Run
 from tinygrad_seq.compiler.schedule import independent_rows
 from tinygrad_seq.compiler.trace import trace_step
 from tinygrad_seq.errors import CompileError
-from tinygrad_seq.native import target
+from tinygrad_seq.native import float_errors, target
 from tinygrad_seq.native.threads import get_num_threads
 from tinygrad_seq.ops.bulk import Formula
 
@@ -37,7 +38,7 @@ class CompiledFormula(Compound):
         )
         rows = [wrap(self._as_rows(each.array), each.node) for each in tensors]
         traced = trace_step(lambda x, _: (self.expand(*x), []), rows, [])
-        wanted = [thread.mode.recording and each.requires_grad for each in rows]
+        self.wanted = wanted = [thread.mode.recording and each.requires_grad for each in rows]
         self.consts = [each.array for each in traced.consts]
         self.compiled = _compiled.get(traced.structure) or _compiled.put(
             traced.structure, compile_step(traced, wanted + [False] * len(self.consts), whole=True)
@@ -57,10 +58,20 @@ class CompiledFormula(Compound):
         return list(map(self._from_rows, results))
 
     def backward(self, grads: dict[int, np.ndarray], *arrays: Any) -> list[Any]:
+        if float_errors.are_trapped():
+            return self._backward_by_numpy(grads, arrays)
         assert self.run is not None
-        grads = {n: self._as_rows(grad) for n, grad in grads.items()}
+        grads = {n: self._as_rows(each) for n, each in grads.items()}
         found = self.run.backward(grads, len(arrays))
         return [None if each is None else self._from_rows(each) for each in found]
+
+    def _backward_by_numpy(self, grads: dict[int, np.ndarray], arrays: Sequence[Any]) -> list[Any]:
+        inputs = [wrap(each).requires_grad_(wanted) for each, wanted in zip(arrays, self.wanted)]
+        with override(recording=True):
+            outs = self.expand(*inputs)
+        leaves = {n: each for n, each in enumerate(inputs) if self.wanted[n]}
+        found = grad([outs[n] for n in grads], leaves, list(grads.values()))
+        return [found[n].array if n in found else None for n in range(len(inputs))]
 
     def carries_gradient(self, index: int) -> bool:
         return self.compiled.plan.differentiable[index]
@@ -79,7 +90,7 @@ def accelerate(formula: Formula, tensors: Sequence[Tensor], leading: int, width:
     mode = thread.mode
     if mode.trace is not None or mode.observers:
         return None
-    if not (target.compiles_by_default() and target.available()):
+    if not (target.compiles_by_default() and target.available()) or float_errors.are_trapped():
         return None
     try:
         operation = CompiledFormula(formula, tensors, leading, width)

@@ -13,6 +13,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tinygrad_seq.compiler.graph import Value
+from tinygrad_seq.ops.arithmetic import Weigh
+from tinygrad_seq.ops.reductions import SubtractPeak
 
 if TYPE_CHECKING:
     from tinygrad_seq.interop.onnx.draft import Draft
@@ -41,7 +43,46 @@ def _power(draft: Draft, node: Value, x: str) -> str:
         return draft.add("Mul", x, x)
     if exponent == 0.5:  # as in NumPy. Pow differs at −∞.
         return draft.add("Sqrt", x)
+    if node.dtype.kind != "f":
+        return _tensor_power(draft, node, x, draft.number(exponent, node))
     return draft.add("Pow", x, draft.number(exponent, node))
+
+
+def _tensor_power(draft: Draft, node: Value, base: str, exponent: str) -> str:
+    if node.dtype.kind == "f":
+        return draft.add("Pow", base, exponent)
+    # Pow passes integers through floats, so square and multiply. Only −1, 0 and 1 have a 64th power
+    # that fits, and for them all the exponent's higher bits can count as one.
+    zero, one, two = (draft.number(each, node) for each in range(3))
+    result = one
+    for bit in range(7):
+        digit = draft.add("Mod", exponent, two) if bit < 6 else exponent
+        factor = draft.add("Where", draft.add("Equal", digit, zero), one, base)
+        result = draft.add("Mul", result, factor)
+        if bit < 6:
+            base, exponent = draft.add("Mul", base, base), draft.add("Div", exponent, two)
+    return result
+
+
+def _multiply(draft: Draft, node: Value, a: str, b: str) -> str:
+    product = draft.add("Mul", a, b)
+    if type(node.operation) is not Weigh:
+        return product
+    zero = draft.number(0, node)
+    removed = draft.add("And", draft.add("Equal", b, zero), _is_infinite(draft, node, a))
+    return draft.add("Where", removed, zero, product)
+
+
+def _subtract(draft: Draft, node: Value, a: str, b: str) -> str:
+    difference = draft.add("Sub", a, b)
+    if type(node.operation) is not SubtractPeak:
+        return difference
+    limit = draft.add("Min", a, draft.number(0, node))
+    return draft.add("Where", _is_infinite(draft, node, a), limit, difference)
+
+
+def _is_infinite(draft: Draft, node: Value, x: str) -> str:
+    return draft.add("Equal", draft.add("Abs", x), draft.number(np.inf, node))
 
 
 def _remainder(draft: Draft, node: Value, a: str, b: str) -> str:
@@ -187,12 +228,12 @@ ARITHMETIC: dict[str, Rule] = {
     **{name: _plain(name.title()) for name in ("add", "abs", "sign", "floor", "sqrt", "exp")},
     **{name: _plain(name.title()) for name in ("log", "sin", "cos", "tanh", "relu")},
     **{name: _plain(name.title()) for name in ("equal", "less", "greater", "where")},
-    "subtract": _plain("Sub"),
-    "multiply": _plain("Mul"),
+    "subtract": _subtract,
+    "multiply": _multiply,
     "divide": _plain("Div"),
     "negative": _plain("Neg"),
     "power": _power,
-    "tensor_power": _plain("Pow"),
+    "tensor_power": _tensor_power,
     "remainder": _remainder,
     "floor_divide": _floor_divide,
     "sigmoid": _sigmoid,
