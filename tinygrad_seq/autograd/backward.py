@@ -156,6 +156,8 @@ def propagate(
             sums = {variable: _fitted(grad, variable) for variable, grad in sums.items()}
     finally:
         mode.recording = was_recording
+    if not found:
+        return sums
     return {variable: grad for variable, grad in (found | sums).items() if grad is not None}
 
 

@@ -33,7 +33,7 @@ class Matmul(Operation):
 
 
 def _as_rows(x: Any) -> Any:
-    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    return x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
 MATMUL = Matmul()

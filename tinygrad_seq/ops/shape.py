@@ -46,7 +46,7 @@ class BroadcastTo(Operation):
 
     def forward(self, x: Any) -> Any:
         if x.size == 1:  # as for the gradient of a loss; np.broadcast_to takes several microseconds
-            return np.ndarray(self.shape, x.dtype, np.array(x), strides=(0,) * len(self.shape))
+            return np.ndarray(self.shape, x.dtype, np.array(x), 0, (0,) * len(self.shape))
         return np.broadcast_to(x, self.shape)
 
     def backward(self, grad: Any, out: Any, x: Any) -> Any:
