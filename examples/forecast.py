@@ -81,7 +81,9 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--horizon", type=common.count, default=6, help="steps to forecast")
     parser.add_argument("--window", type=common.count, default=96, help="steps in a training row")
     parser.add_argument("--lags", type=common.count, default=24, help="of the autoregression")
-    parser.add_argument("--date-column", help="its name, where several could be")
+    order = parser.add_mutually_exclusive_group()
+    order.add_argument("--date-column", metavar="NAMES", help="such as Date, or year,month,day")
+    order.add_argument("--file-order", action="store_true", help="take the rows as they come")
     parser.add_argument("--date-format", help="as for strptime, where it cannot be told")
     parser.add_argument(
         "--decimal", choices=[".", ","], metavar="MARK", help="'.' or ',', likewise"
@@ -89,9 +91,8 @@ def main(argv: list[str] | None = None) -> None:
     common.add_encoding(parser)
     args = parser.parse_args(argv)
 
-    dates, series = read_column(
-        args.table, args.column, args.encoding, args.date_column, args.date_format, args.decimal
-    )
+    reading = args.encoding, args.date_column, args.date_format, args.decimal, args.file_order
+    dates, series = read_column(args.table, args.column, *reading)
     first, last = (str(date).removesuffix(" 00:00:00") for date in (dates[0], dates[-1]))
     show(f"Read {len(series)} values of {args.column}, from {first} to {last}.")
     trained, known = len(series) * 7 // 10, len(series) * 8 // 10

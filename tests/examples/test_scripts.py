@@ -140,6 +140,11 @@ def test_forecast_learns(run, tmp_path):
     assert is_drawn(tmp_path / "out/forecast.png")
 
 
+def test_forecast_takes_the_order_that_it_is_given(run, no_plots):
+    assert "from 2000-01-01 to 2033-04-01" in run(forecast, "--epochs=1", "--date-column=month")
+    assert "from 1 to 400" in run(forecast, "--epochs=1", "--file-order")
+
+
 @every_script
 def test_a_stopped_run_resumes_to_the_same_bits(run, script, tmp_path, monkeypatch, no_plots):
     whole = run(script, "--dropout=0.1", out="whole")

@@ -45,6 +45,14 @@ SAME = {
     "short month names": lines("%d-%b-%Y"),
     "Japanese": lines("%Y年%m月"),
     "compact": lines("%Y%m%d"),
+    "capitals": [row.upper() for row in lines("%d %B %Y")],
+    "pandas' index": [",Sales,Volume", *lines("%Y-%m-%d", row="{},{},5210432")[:0:-1]],
+    "pandas' index alone": [",Sales", *CLEAN[1:]],
+    "pandas' index under a title": ["Sales,", ",Sales", *CLEAN[1:]],
+    "pandas' row numbers": [f"{n or ''},{row}" for n, row in enumerate(CLEAN)],
+    "a column of weekdays": ["Day,Date,Sales", *lines("%A,%Y-%m-%d")[1:]],
+    "long dates": [",Sales", *lines("%A, %B %d, %Y", row='"{}",{}')[:0:-1]],
+    "spaced dates": ["Stichtag,Sales", *lines("%d. %m. %Y")[:0:-1]],
     "time zone": lines("%Y-%m-%dT09:00+09:00"),
 }
 
@@ -77,13 +85,13 @@ def test_forms_that_give_the_clean_result(read, form, capsys):
         (changed("2020-03,1e999"), "'1e999', at '2020-03'"),
         (changed("2020-03,-"), "'-', at '2020-03'"),
         (changed("2020-03,994,5"), "more cells than the header"),
-        (changed("2020-13,5"), "cannot read '2020-13' as a date"),
+        (changed("2020-13,5"), "cannot read '2020-13', in month, as a date"),
         (changed("2020-02,5"), "two rows for '2020-02'"),
         ([*CLEAN, "Total,5"], "cannot read 'Total'"),
         (lines("%b-%y"), "--date-format"),
         (CLEAN[1:], "no header that names 'sales'"),
         (CLEAN[:1], "no rows below"),
-        (["Sales", "1", "2"], "only one column"),
+        (["Sales", "1", "", "2"], "sales is empty at 'row 2'"),
         (["Month,Sales,Sales", "1,2,3"], "two columns named"),
     ],
 )
@@ -97,7 +105,8 @@ def test_a_bad_table_gets_its_cause(read, rows, cause):
     [
         (["Day,Sales", "01/02/2024,1", "02/01/2024,2"], {"date_format": "%d/%m/%Y"}, [2, 1]),
         (["Year;Sales", "2001;1.234", "2002;987"], {"decimal": ","}, [1234, 987]),
-        (["Rank,Year,Sales", "1,2002,5", "2,2001,6"], {"date_column": "Year"}, [6, 5]),
+        (["Rank,Jahr,Sales", "1,2002,5", "2,2001,6"], {"date_column": "Jahr"}, [6, 5]),
+        (["Due,Paid,Sales", "2024-02,2024-03,5", "2024-01,2024-04,6"], {"file_order": 1}, [5, 6]),
         (["Année,Sales", "2001,1.234"], {"encoding": "cp1252"}, [1.234]),
     ],
 )
@@ -114,10 +123,93 @@ def test_a_missing_row_gets_a_warning(read, capsys):
 
 def test_years_stand_for_dates(read):
     assert read(["Year,Sales", "2002.0,5", "2001,6"]) == ([2001, 2002], [6, 5])
+    assert read(["Date,Sales", "44928,5", "44927,6"]) == ([44927, 44928], [6, 5])
 
 
 def test_a_row_of_units_is_shown(tmp_path):
     path = tmp_path / "units.csv"
     path.write_text("Date,Shop,Sales\nday,name,EUR\n2024-01-05,a,1\n")
-    with pytest.raises(SystemExit, match=r"no date in the first row, \['day', 'name'\]"):
+    with pytest.raises(SystemExit, match="cannot read 'day', in date, as a date"):
         read_column(path, "Sales")
+
+
+VOLUMES = [52, 17, 40, 99]
+
+
+@pytest.mark.parametrize(
+    "dates",
+    [
+        ["01/01/23", "01/02/23", "01/03/23", "01/04/23"],
+        ["2000Q1", "2000Q2", "2000Q3", "2000Q4"],
+        ["Jan-10", "Feb-10", "Mar-10", "Apr-10"],
+        ["Q1 2000", "Q2 2000", "Q3 2000", "Q4 2000"],
+        ["Jan", "Feb", "Mar", "Apr"],
+        ["31012024", "30012024", "29012024", "28012024"],
+        ["4 Okt 2024", "3 Okt 2024", "2 Okt 2024", "1 Okt 2024"],
+        ["09:00", "10:00", "11:00", "12:00"],
+    ],
+    ids=lambda dates: dates[0],
+)
+@pytest.mark.parametrize("name", ["date", "when", ""])
+def test_times_that_cannot_be_read_are_named_and_no_measurement_takes_over(read, name, dates):
+    rows = [f"{name},Sales,Volume", *map("{},{},{}".format, dates, range(4), VOLUMES)]
+    with pytest.raises(SystemExit, match=f"{dates[0]!r}, in {name or 'column 1'},.*--file-order"):
+        read(rows)
+    assert read(rows, file_order=True) == ([1, 2, 3, 4], [0, 1, 2, 3])
+
+
+@pytest.mark.parametrize("others", [[""] * 5, [",Volume", *(f",{each}" for each in VOLUMES)]])
+def test_a_table_without_times_keeps_its_order(read, others):
+    rows = list(map(str.__add__, ["Sales", "100.1", "7", "8", "5"], others))
+    assert read(rows) == ([1, 2, 3, 4], [100.1, 7, 8, 5])
+    with pytest.raises(SystemExit, match="no column that looks like time"):
+        read(rows, date_format="%y%j")
+
+
+def test_whole_numbers_order_the_rows_only_if_they_are_named(read):
+    rows = ["Days late,Sales", *map("{},{}".format, VOLUMES, range(4))]
+    with pytest.raises(SystemExit, match=r"'days late'.*--date-column.*--file-order"):
+        read(rows)
+    assert read(rows, date_column="Days late") == (sorted(VOLUMES), [1, 2, 0, 3])
+    assert read([",Sales", "0,5", "1,4", "2,6"]) == ([0, 1, 2], [5, 4, 6])
+
+
+@pytest.mark.parametrize(
+    ("names", "layout"),
+    [
+        ("date,time", "%Y-%m-%d,%H:%M"),
+        ("Date, Time", "%m/%d/%Y,%I:%M %p"),
+        ("year,month", "%Y,%m"),
+        ("month,year", "%B,%Y"),
+        ("year,month,day,hour", "%Y,%m,%d,%H"),
+    ],
+)
+def test_time_in_several_columns(read, names, layout):
+    times = (
+        DATES
+        if names.endswith(("month", "year"))
+        else [datetime(2024, 1, 13, 9 + n) for n in range(14)]
+    )
+    body = [f"{time.strftime(layout)},{value}" for time, value in zip(times, VALUES)]
+    rows = [f"{names},Sales", *body[::-1]]
+    assert read(rows, date_column=names) == (times, VALUES)
+    with pytest.raises(SystemExit, match="--date-column date,time"):
+        read(rows)
+
+
+def test_whole_numbers_in_several_columns_count_from_the_first(read):
+    rows = ["year,week,Sales", "2021,1,5", "2020,53,6", "2020,9,7"]
+    assert read(rows, date_column="year,week") == ([1, 2, 3], [7, 6, 5])
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"date_column": "Month,Hour"}, r"some of \['month'\], but got 'month,hour'"),
+        ({"date_format": "%Y') --"}, "cannot read '2020-01'"),
+        ({"date_format": "%Q"}, "%Q"),
+    ],
+)
+def test_a_bad_option_gets_its_cause(read, options, cause):
+    with pytest.raises(SystemExit, match=cause):
+        read(CLEAN, **options)
