@@ -254,3 +254,13 @@ def test_record_leaves_a_frozen_parameter_as_it_is():
     assert outer.grads["a"][0].tolist() == inner.grads["a"][0].tolist() == [2, 8]
     assert outer.grads["b"].tolist() == [1, 4]
     assert thawed.requires_grad and not frozen.requires_grad and frozen.grad is None
+
+
+def test_a_layer_that_has_been_in_use_gets_the_same_check():
+    ts.seed(0)
+    layer = nn.Recurrent(nn.GRUCell(2, 2))
+    fresh = ts.gradcheck(layer, X[None])
+    for _ in range(4):
+        expected = layer(X[None])[0].numpy()
+    assert ts.gradcheck(layer, X[None]).rows == fresh.rows
+    assert_array_equal(layer(X[None])[0].numpy(), expected, strict=True)

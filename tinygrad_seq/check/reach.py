@@ -121,7 +121,7 @@ def _parts(value: Any) -> Iterator[tuple[Link, Any]]:
         if value in users and not any("__init_subclass__" in vars(base) for base in users):
             yield from ((("base", n), base) for n, base in enumerate(value.__bases__))
             yield from ((("member", name), each) for name, each in vars(value).copy().items())
-    elif is_plain_instance(value):
+    elif is_plain_instance(value) and not is_our_cache(value):
         base = native_base(kind)
         if base in MAPPINGS:
             for key, item in list(base.items(value)):
@@ -135,9 +135,7 @@ def _parts(value: Any) -> Iterator[tuple[Link, Any]]:
 def _attributes(value: Any) -> Iterator[tuple[Link, Any]]:
     kind = type(value)
     if kind.__dictoffset__:
-        for name, part in vars(value).copy().items():
-            if not is_our_cache(name, part):
-                yield ("attribute", name), part
+        yield from ((("attribute", name), part) for name, part in vars(value).copy().items())
     for base in kind.__mro__:
         if "__slots__" in vars(base) and base is not Tensor:
             for name, slot in vars(base).items():
@@ -146,10 +144,10 @@ def _attributes(value: Any) -> Iterator[tuple[Link, Any]]:
                         yield ("slot", name), slot.__get__(value)
 
 
-def is_our_cache(name: Any, value: Any) -> bool:
-    """Whether an attribute is one in which the library remembers something about its owner."""
-    ours = type(value).__module__.startswith("tinygrad_seq.")
-    return ours and str(name).startswith("__") and not callable(value)
+def is_our_cache(value: Any) -> bool:
+    """Whether `value` is bookkeeping of ours, such as a layer's traces. Its copies start afresh."""
+    kind = type(value)
+    return "__reduce__" in vars(kind) and kind.__module__.startswith("tinygrad_seq.")
 
 
 def _variables(function: FunctionType) -> Iterator[tuple[Link, Any]]:

@@ -46,6 +46,7 @@ class Replica:
         self.copies: dict[int, Any] = {}
         self._reached, self._copied = reached, _worth_copying(reached, shared)
         self._modules: dict[int, ModuleType] = {}  # by the id of the original's globals
+        self._known_parts: dict[tuple[int, str], dict[Any, Any]] = {}
         self._resets: list[Callable[[], Any]] = []
         for key in self._copied:
             self.of(reached[key].value)
@@ -67,7 +68,12 @@ class Replica:
             self._fill(twin, self._reached[key])
 
     def _parts(self, found: Reached, how: str) -> dict[Any, Any]:
-        return {name: self.of(part) for (kind, name), part in found.parts.items() if kind == how}
+        """The copy's parts of one kind, by name."""
+        key = id(found.value), how
+        if key not in self._known_parts:
+            links = found.parts.items()
+            self._known_parts[key] = {name: self.of(p) for (kind, name), p in links if kind == how}
+        return self._known_parts[key]
 
     def _blank(self, found: Reached) -> Any:
         value, kind = found.value, type(found.value)
@@ -99,6 +105,8 @@ class Replica:
             twin = value.copy(order="K")
             self._resets.append(functools.partial(np.copyto, twin, value.copy()))
             return twin
+        if is_our_cache(value):
+            return copy.copy(value)
         if is_generator(value):
             twin = copy.deepcopy(value)
             self._resets.append(functools.partial(rewind, twin, state_of(twin)))
@@ -133,7 +141,7 @@ class Replica:
         elif kind is FunctionType:
             twin.__globals__.update(self._parts(found, "global"))
             twin.__defaults__ = tuple(self._parts(found, "default").values()) or None
-            twin.__kwdefaults__ = self._parts(found, "keyword") or None
+            twin.__kwdefaults__ = self._parts(found, "keyword").copy() or None
             self._fill_attributes(twin, found)
         elif issubclass(kind, type):
             for (how, name), member in found.parts.items():
@@ -154,7 +162,7 @@ class Replica:
     def _fill_attributes(self, twin: Any, found: Reached) -> None:
         if type(twin).__dictoffset__:
             space = vars(twin)
-            caches = {name: each for name, each in space.items() if is_our_cache(name, each)}
+            caches = {name: each for name, each in space.items() if is_our_cache(each)}
             space.clear()
             space.update(self._parts(found, "attribute") | caches)
         for name, part in self._parts(found, "slot").items():
@@ -197,4 +205,5 @@ def _has_state(found: Reached) -> bool:
         return all(value is not each for each in GLOBAL_GENERATORS)
     if type(value) is np.ndarray:
         return found.in_module and value.flags.writeable
-    return (found.in_module or issubclass(type(value), Tensor)) and is_plain_instance(value)
+    is_model = found.in_module or issubclass(type(value), Tensor)
+    return (is_model and is_plain_instance(value)) or is_our_cache(value)
