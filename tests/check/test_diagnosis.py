@@ -240,3 +240,21 @@ def test_the_report_is_a_table_whose_names_stay_text():
     page = report._repr_html_()
     assert "<table" in page and "&lt;b&gt;重み&lt;/b&gt;" in page and "<b>重み" not in page
     assert not report and isinstance(ts.GradcheckError(""), AssertionError)
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_the_report_shows_the_wrong_backward_and_its_line(compile):
+    class Halved(ts.Function):
+        def forward(self, v):
+            return v
+
+        def backward(self, grad, out, v):
+            return grad * (v < 100) / 2
+
+    report = failure(Planted(Halved()), XS, compile=compile)
+    (cause,) = report.causes
+    assert cause.rule[:2] == (__file__, Halved.backward.__code__.co_firstlineno)
+    assert cause.rule.text == "def backward(self, grad, out, v):\n    return grad * (v < 100) / 2"
+    assert f"The rule is at {cause.rule.place}\n    def backward" in str(report)
+    assert "(v &lt; 100) / 2</pre>" in report._repr_html_()
+    assert failure(Planted(detached), XS).causes[0].rule is None

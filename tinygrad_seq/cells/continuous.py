@@ -23,7 +23,7 @@ class CfCCell(SizedCell):
     The input is x, for Δt = 1, or a pair (x, Δt) with the time since each row's last sample:
     `layer((xs, gaps))`, where `gaps` is (time, batch). The state and the output are h. `W` is
     (n_in, n_backbone), `U` (n_hidden, n_backbone) and `W_heads` (n_backbone, 4 n_hidden).
-    Named values: `features gate h`.
+    Named values: `features start end rate offset gate h`.
 
     Args:
         n_backbone: by default n_hidden.
@@ -43,6 +43,8 @@ class CfCCell(SizedCell):
         x, elapsed = x if isinstance(x, tuple) else (x, None)
         features = (1.7159 * ts.tanh(2 / 3 * (x @ self.W + h @ self.U + self.b))).named("features")
         start, end, rate, offset = ts.split(features @ self.W_heads + self.b_heads, 4, axis=-1)
+        start, end = start.named("start"), end.named("end")
+        rate, offset = rate.named("rate"), offset.named("offset")
         drift = rate if elapsed is None else rate * elapsed[:, None]
         gate = ts.sigmoid(drift + offset).named("gate")
         h = ((1 - gate) * ts.tanh(start) + gate * ts.tanh(end)).named("h")

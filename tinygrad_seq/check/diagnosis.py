@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import inspect
+import linecache
+import textwrap
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from tinygrad_seq.autograd.function import UserOperation
-from tinygrad_seq.autograd.place import line_of, time_step
+from tinygrad_seq.autograd.place import Line, line_of, time_step
 from tinygrad_seq.check.comparison import ArrayCheck, Outcome, WeightedSum
 from tinygrad_seq.check.differences import Verdict
 from tinygrad_seq.check.report import Cause, distinct
@@ -79,7 +82,20 @@ def _wrong_rule(entry: Entry, index: int, analytic: float, numerical: float) -> 
 def cause_at(kind: str, entry: Entry, text: str, operation: str | None = None) -> Cause:
     """A cause at the line and the time step of an entry."""
     name = operation or entry.operation.name
-    return Cause(kind, name, line_of(entry.source), time_step(entry.scope), text)
+    rule = _rule_of(entry) if kind == "rule" else None
+    return Cause(kind, name, line_of(entry.source), time_step(entry.scope), text, rule)
+
+
+def _rule_of(entry: Entry) -> Line | None:
+    """The `backward` of a user's function."""
+    if not isinstance(entry.operation, UserOperation):
+        return None
+    code = getattr(inspect.unwrap(entry.operation.function.backward), "__code__", None)
+    if code is None:
+        return None
+    lines = linecache.getlines(code.co_filename)[code.co_firstlineno - 1 :]
+    source = textwrap.dedent("".join(inspect.getblock(lines))).rstrip()
+    return Line(code.co_filename, code.co_firstlineno, source)
 
 
 def user_functions(tape: Tape) -> list[Cause]:

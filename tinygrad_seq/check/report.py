@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import html
+import textwrap
 import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -19,6 +20,7 @@ class Cause:
         operation: the operation's name; for an escape, "numpy" or "item".
         line: the user's line.
         step: a time step at which it happened, inside a scan.
+        rule: for a `Function` at fault, where its `backward` is defined, with all of its text.
     """
 
     kind: str
@@ -26,6 +28,7 @@ class Cause:
     line: Line
     step: int | None
     text: str
+    rule: Line | None = None
 
     @property
     def place(self) -> str:
@@ -111,7 +114,11 @@ class Report:
         ]
         lines.insert(1, "  ".join("-" * width for width in widths))
         parts = [self._headline(), "\n".join(line.rstrip() for line in lines)]
-        parts += [f"Cause: {cause.place}\n  {cause.text}" for cause in self.causes]
+        for cause in self.causes:
+            parts.append(f"Cause: {cause.place}\n  {cause.text}")
+            if cause.rule:
+                source = textwrap.indent(cause.rule.text, "    ")
+                parts[-1] += f"\n  The rule is at {cause.rule.place}\n{source}".rstrip()
         return "\n\n".join(parts + self._notes())
 
     def _repr_html_(self) -> str:
@@ -126,11 +133,7 @@ class Report:
             f"<tr{marked if row.status == 'WRONG' else ''}>{cells('td', texts)}</tr>"
             for row, texts in zip(self.rows, body)
         )
-        causes = "".join(
-            f"<p><b>Cause:</b> <code>{html.escape(cause.place)}</code><br>"
-            f"{html.escape(cause.text)}</p>"
-            for cause in self.causes
-        )
+        causes = "".join(map(_cause_as_html, self.causes))
         notes = "".join(f"<p>{html.escape(note)}</p>" for note in self._notes())
         # The classes keep a notebook from reading dollar signs in names as mathematics.
         return (
@@ -189,6 +192,15 @@ class Report:
                 "value that leaves the graph, or for state that changes from call to call."
             )
         return notes
+
+
+def _cause_as_html(cause: Cause) -> str:
+    place, text = html.escape(cause.place), html.escape(cause.text)
+    markup = f"<p><b>Cause:</b> <code>{place}</code><br>{text}</p>"
+    if cause.rule:
+        place, source = html.escape(cause.rule.place), html.escape(cause.rule.text)
+        markup += f"<p>The rule is at <code>{place}</code></p><pre>{source}</pre>"
+    return markup
 
 
 def _width(text: str) -> int:

@@ -21,12 +21,8 @@ from tinygrad_seq.ops import sigmoid, split, tanh, zeros
 Activation = Callable[[Tensor], Tensor] | None
 
 
-def _through(activation: Activation, x: Tensor) -> Tensor:
-    return x if activation is None else activation(x)
-
-
-def _plus(x: Tensor, bias: Tensor | None) -> Tensor:
-    return x if bias is None else x + bias
+def _identity(x: Tensor) -> Tensor:
+    return x
 
 
 class RNNCell(AffineCell):
@@ -44,7 +40,11 @@ class RNNCell(AffineCell):
 
     def forward(self, x: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
         """One step."""
-        h = _through(self.activation, _plus(x @ self.W + h @ self.U, self.b)).named("h")
+        activation = self.activation or _identity
+        a = x @ self.W + h @ self.U
+        if self.b is not None:
+            a = a + self.b
+        h = activation(a).named("h")
         return h, h
 
 
@@ -93,16 +93,22 @@ class LSTMCell(AffineCell):
 
     def forward(self, x: Tensor, state: Any) -> tuple[Tensor, tuple[Tensor, Tensor]]:
         """One step."""
+        activation = self.activation or _identity
+        output_activation = self.output_activation or _identity
         h, c = state
-        i, f, c_tilde, o = split(_plus(x @ self.W + h @ self.U, self.b), 4, axis=-1)
+        a = x @ self.W + h @ self.U
+        if self.b is not None:
+            a = a + self.b
+        i, f, c_tilde, o = split(a, 4, axis=-1)
         i = sigmoid(i).named("i")
         f = sigmoid(f).named("f")
         o = sigmoid(o).named("o")
-        c_tilde = _through(self.activation, c_tilde).named("c_tilde")
+        c_tilde = activation(c_tilde).named("c_tilde")
         c = (f * c + i * c_tilde).named("c")
-        h = o * _through(self.output_activation, c)
-        h = (h if self.P is None else h @ self.P).named("h")
-        return h, (h, c)
+        h = o * output_activation(c)
+        if self.P is not None:
+            h = h @ self.P
+        return h.named("h"), (h, c)
 
 
 class GRUCell(AffineCell):
@@ -134,7 +140,10 @@ class GRUCell(AffineCell):
 
     def forward(self, x: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
         """One step."""
-        x_r, x_z, x_h = split(_plus(x @ self.W, self.b), 3, axis=-1)
+        from_x = x @ self.W
+        if self.b is not None:
+            from_x = from_x + self.b
+        x_r, x_z, x_h = split(from_x, 3, axis=-1)
         if self.reset_after:
             h_r, h_z, h_h = split(h @ self.U, 3, axis=-1)
         else:
@@ -142,7 +151,11 @@ class GRUCell(AffineCell):
             h_r, h_z = split(h @ U_gates, 2, axis=-1)
         r = sigmoid(x_r + h_r).named("r")
         z = sigmoid(x_z + h_z).named("z")
-        past = r * _plus(h_h, self.b_h) if self.reset_after else _plus((r * h) @ U_h, self.b_h)
+        past = h_h if self.reset_after else (r * h) @ U_h
+        if self.b_h is not None:
+            past = past + self.b_h
+        if self.reset_after:
+            past = r * past
         h_tilde = tanh(x_h + past).named("h_tilde")
         h = (z * h + (1 - z) * h_tilde).named("h")
         return h, h
