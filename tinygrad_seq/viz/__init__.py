@@ -1,6 +1,16 @@
-"""Pictures of graphs, and plots of what `ts.record` collected."""
+"""Pictures of graphs, the equations of cells, and plots of what `ts.record` collected."""
 
+from tinygrad_seq.viz.maths.equations import Equations, equations
 from tinygrad_seq.viz.pictures import Picture, Walkthrough, draw, step_through
 from tinygrad_seq.viz.plots import plot_gates, plot_gradient_norms
 
-__all__ = ["Picture", "Walkthrough", "draw", "plot_gates", "plot_gradient_norms", "step_through"]
+__all__ = [
+    "Equations",
+    "Picture",
+    "Walkthrough",
+    "draw",
+    "equations",
+    "plot_gates",
+    "plot_gradient_norms",
+    "step_through",
+]
