@@ -37,6 +37,12 @@ def vanishing_gradient():
     return viz.draw(loss)
 
 
+def lstm_gates():
+    xs = np.random.default_rng(0).normal(size=(2, 2, 3))
+    _, (h, _) = nn.Recurrent(nn.LSTMCell(3, 4))(xs)
+    return viz.draw(h, detail="gates", gradients=False)
+
+
 def screenshot(browser, walkthrough, name, size, words):
     """Step backward until the panel holds all of `words`, and save what the page shows."""
     page = browser.new_page(viewport=size, device_scale_factor=1.5, reduced_motion="reduce")
@@ -54,6 +60,7 @@ def main():
     ts.seed(0)
     IMAGES.mkdir(exist_ok=True)
     vanishing_gradient().save(IMAGES / "vanishing-gradient.svg")
+    lstm_gates().save(IMAGES / "lstm-gates.svg")
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         size = {"width": 1280, "height": 600}

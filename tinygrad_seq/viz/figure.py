@@ -14,6 +14,7 @@ import numpy as np
 
 from tinygrad_seq.autograd.nodes import FunctionNode, Variable
 from tinygrad_seq.viz.arrays import norm
+from tinygrad_seq.viz.gate import Gate, drawn_inputs, timeless
 from tinygrad_seq.viz.markup import SMALL_FONT, Point, shortened, text_width
 from tinygrad_seq.viz.names import Names
 from tinygrad_seq.viz.notation import number, shape_text, symbol
@@ -124,11 +125,12 @@ class Figure:
 
     def _add_operation(self, tile: Tile, node: FunctionNode) -> None:
         actor = self.run.actors[node]
-        label = shortened(symbol(node.operation))
+        label = self._caption(node, tile.block)
         box = tile.boxes[node] = Box(node, label, width=max(24, text_width(label) + 12), height=24)
         gathering: dict[Box, Edge] = {}
         homes = {self.run.home(variable) for variable in node.inputs}
-        for variable, grad in zip(node.inputs, self.run.sent[node]):
+        for index in drawn_inputs(node):
+            variable, grad = node.inputs[index], self.run.sent[node][index]
             home = self.run.home(variable)
             edge = Edge()
             if home is None or home is tile.block:
@@ -153,6 +155,14 @@ class Figure:
         out, edge = self.run.output[node], Edge()
         edge.carry(actor, out, self.run.grads.get(out))
         tile.links.append((box, self._variable_box(tile, out), edge))
+
+    def _caption(self, node: FunctionNode, block: Block) -> str:
+        if not isinstance(node.operation, Gate):
+            return shortened(symbol(node.operation))
+        labels = [self.names.label(each, block) for each in node.inputs]
+        return node.operation.caption(
+            [*map(timeless, labels, node.inputs)] if block.loop else labels
+        )
 
     def _add_fold(self, tile: Tile) -> None:
         read = dict.fromkeys(v for node in tile.block.nodes for v in node.inputs)

@@ -20,6 +20,7 @@ from tinygrad_seq.autograd.placeholder import Placeholder
 from tinygrad_seq.autograd.tensor import Tensor
 from tinygrad_seq.tree import describe
 from tinygrad_seq.viz.figure import Figure
+from tinygrad_seq.viz.gating import in_detail
 from tinygrad_seq.viz.layout import lay_out_tiles
 from tinygrad_seq.viz.markup import escaped
 from tinygrad_seq.viz.names import Names
@@ -110,7 +111,13 @@ def _asset(name: str) -> str:
     return resources.files(__package__).joinpath("page", name).read_text(encoding="utf-8")
 
 
-def draw(y: Tensor | Callable[[], Tensor], steps: Any = None, *, gradients: bool = True) -> Picture:
+def draw(
+    y: Tensor | Callable[[], Tensor],
+    steps: Any = None,
+    *,
+    gradients: bool = True,
+    detail: str = "operations",
+) -> Picture:
     """Draw the graph behind `y`: round variables, square functions, time from left to right.
 
     No `.grad` changes and nothing is released.
@@ -123,13 +130,17 @@ def draw(y: Tensor | Callable[[], Tensor], steps: Any = None, *, gradients: bool
             the first two and the last two, and the step at which a NaN began.
         gradients: colour each edge by the size of its gradient, and give those of scalars. If `y`
             is not a scalar, they are the gradients of its sum.
+        detail: "gates" draws the operations between named values as one box, with the weights
+            inside it, as in a textbook's figure of an LSTM.
     """
     y = _result("draw", y)
     with _undisturbed():
-        return Picture(_drawing(y, steps, gradients))
+        return Picture(_drawing(y, steps, detail, gradients))
 
 
-def step_through(y: Tensor | Callable[[], Tensor], steps: Any = None) -> Walkthrough:
+def step_through(
+    y: Tensor | Callable[[], Tensor], steps: Any = None, *, detail: str = "operations"
+) -> Walkthrough:
     """Walk through the forward and backward pass of `y`, one node at a time, with the numbers.
 
     The result displays in a notebook, and `.save("graph.html")` writes it as a page that works
@@ -137,7 +148,7 @@ def step_through(y: Tensor | Callable[[], Tensor], steps: Any = None) -> Walkthr
     """
     y = _result("step_through", y)
     with _undisturbed():
-        return Walkthrough(_drawing(y, steps, True))
+        return Walkthrough(_drawing(y, steps, detail, True))
 
 
 @contextmanager
@@ -174,10 +185,11 @@ def _result(caller: str, y: Any) -> Tensor:
     return y
 
 
-def _drawing(y: Tensor, steps: Any, gradients: bool) -> Drawing:
+def _drawing(y: Tensor, steps: Any, detail: str, gradients: bool) -> Drawing:
     user = sys._getframe(2)
-    run = watch(y, steps)
-    figure = Figure(run, Names(run, Namespace({**user.f_globals, **user.f_locals})), gradients)
+    namespace = Namespace({**user.f_globals, **user.f_locals})
+    run = watch(in_detail(y, detail, namespace), steps)
+    figure = Figure(run, Names(run, namespace), gradients)
     lay_out_tiles(figure)
     arrange(figure)
     return Drawing(figure)

@@ -78,7 +78,7 @@ class Replay(Observer):
         for index, variable in enumerate(node.inputs):
             if variable not in self._copies:
                 kept = variable.value if node.arrays is None else node.arrays[index]
-                self._copies[variable] = _leaf(variable, _still_there(kept, node))
+                self._copies[variable] = _leaf(variable, still_there(kept, node))
             inputs.append(self._copies[variable])
 
         if isinstance(node.operation, CompiledScan):
@@ -114,7 +114,7 @@ class Replay(Observer):
 
     def _recall(self, node: FunctionNode, inputs: list[Tensor], output: Variable) -> Tensor:
         """Record a user's function without calling it: it may draw numbers or keep notes."""
-        out = _still_there(output.value if node.out is None else node.out, node)
+        out = still_there(output.value if node.out is None else node.out, node)
         variables, arrays = [each.variable() for each in inputs], [each.array for each in inputs]
         twin = FunctionNode(node.operation, variables, arrays, out, node.source, thread.mode.scope)
         result = wrap(out, Variable(out, twin, True))
@@ -148,7 +148,8 @@ def _leaf(original: Variable, array: Any) -> Tensor:
     return leaf
 
 
-def _still_there(array: Any, node: FunctionNode) -> Any:
+def still_there(array: Any, node: FunctionNode) -> Any:
+    """`array`, which `node` read, unless it has been released."""
     if array is None:
         raise RuntimeError(
             f"backward has released the values that this picture needs ({node.name} at "

@@ -21,6 +21,7 @@ from tinygrad_seq.autograd.operation import Operation
 from tinygrad_seq.autograd.tensor import Tensor, wrap
 from tinygrad_seq.ops.gathering import GatherGradient
 from tinygrad_seq.ops.slicing import SliceGradient
+from tinygrad_seq.viz.gate import Gate
 from tinygrad_seq.viz.notation import COMPARISON, Term, literal, window_text, written
 from tinygrad_seq.viz.traced_functions import TracedFunction
 
@@ -34,6 +35,8 @@ def rule_of(operation: Operation) -> Callable[..., Any]:
 
 def source_of(operation: Operation) -> str:
     """The rule's source code, or nothing if Python has not kept it."""
+    if isinstance(operation, Gate):  # it only runs the rules of its operations
+        return ""
     if isinstance(operation, TracedFunction):
         return _source(operation.traced.kind.backward)
     return _source(getattr(rule_of(operation), "__func__", None))

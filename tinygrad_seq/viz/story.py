@@ -13,8 +13,9 @@ from typing import Any
 from tinygrad_seq.autograd.nodes import FunctionNode, Variable
 from tinygrad_seq.autograd.place import Line
 from tinygrad_seq.viz.arrays import Arrays
+from tinygrad_seq.viz.gate import Gate
 from tinygrad_seq.viz.names import Names
-from tinygrad_seq.viz.notation import Term, literal, written
+from tinygrad_seq.viz.notation import ATOM, Term, literal, written
 from tinygrad_seq.viz.replay import FEW_INPUTS
 from tinygrad_seq.viz.rules import Transcript, source_of
 from tinygrad_seq.viz.run import Run, Tally
@@ -105,6 +106,10 @@ class Story:
             numbers = [literal(run.values[variable]) for variable in node.inputs]
             told["worked"] = written(node.operation, numbers, shape).text
 
+        if isinstance(node.operation, Gate):
+            labels = [self._term(each, block).within(ATOM) for each in (out, *node.inputs)]
+            told["formula"], told["worked"] = node.operation.formula(labels), None
+
         reached = [index for index in listed if run.sent[node][index] is not None]
         texts = self._rule_texts(node) if reached else {}
         told["flows"] = [
@@ -118,8 +123,11 @@ class Story:
         run, block = self.run, self.run.block_of[node]
         variables = [run.output[node], *node.inputs]
         arrays = [run.grads[variables[0]], *map(run.value_or_blank, variables)]
-        transcript = Transcript(node.operation, arrays)
         terms = [Term("grad"), *(self._term(variable, block) for variable in variables)]
+        if isinstance(node.operation, Gate):
+            rules = node.operation.rules([term.within(ATOM) for term in terms[1:]])
+            return {index: {"formula": rule} for index, rule in enumerate(rules)}
+        transcript = Transcript(node.operation, arrays)
         formulas = transcript.formulas(terms)
         worked: list[str | None] = [None] * len(formulas)
         if all(array.size == 1 for array in arrays):

@@ -88,7 +88,8 @@ def state_band(path: str) -> str:
 
 def legend(figure: Figure, scale: Scale) -> Iterator[tuple[str, float]]:
     """The legend's entries, each with its width."""
-    present = {"function", *figure.names.kinds.values()}
+    drawn = {box.subject for tile in figure.tiles.values() for box in tile.boxes.values()}
+    present = {"function", *(kind for each, kind in figure.names.kinds.items() if each in drawn)}
     words = {"named": "named value", "plain": "other value"}
     for kind in ("parameter", "input", "named", "plain", "function"):
         if kind in present:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -77,8 +77,8 @@ def alias(expression: Expression, symbol: Symbol) -> Expression:
     return Expression("identity", expression.value, [expression], symbol=symbol)
 
 
-def behind(roots: Iterable[Expression]) -> list[Expression]:
-    """`roots` and all that they read, each after its operands."""
+def behind(roots: Iterable[Expression], stop: Collection[Expression] = ()) -> list[Expression]:
+    """`roots` and all that they read, each after its operands, but nothing behind `stop`."""
     ordered: list[Expression] = []
     seen: set[Expression] = set()
     stack = [(root, False) for root in reversed(list(roots))]
@@ -89,7 +89,8 @@ def behind(roots: Iterable[Expression]) -> list[Expression]:
         elif expression not in seen:
             seen.add(expression)
             stack.append((expression, True))
-            stack += [(operand, False) for operand in reversed(expression.operands)]
+            if expression not in stop:
+                stack += [(operand, False) for operand in reversed(expression.operands)]
     return ordered
 
 

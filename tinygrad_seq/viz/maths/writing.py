@@ -190,6 +190,8 @@ def _sum(e: Expression, terms: Written) -> Written | None:
         sign = Written(f"Σ{text}", rf"\Sigma_{{{numbers}}}")
     elif axes == (0,) and len(shape) == 2:
         sign = Written("Σ_rows", r"\Sigma_{\mathrm{rows}}")
+    elif len(axes) == len(shape):
+        sign = word("sum")
     else:
         return None
     return _form("{}({})", r"{}\!\left({}\right)", ATOM, sign, terms)
@@ -221,6 +223,7 @@ def _gather(e: Expression, table: Written, index: Written) -> Written | None:
 
 _FORMS: dict[str, Callable[..., Written | None]] = {
     "number": lambda e: literal(np.asarray(e.value).flat[0]),
+    "dots": lambda e: Written("…", r"\ldots"),
     "identity": lambda e, a: a,
     "add": lambda e, a, b: _form("{} + {}", "{} + {}", SUM, a.within(SUM), _term(b, SUM)),
     "subtract": lambda e, a, b: _form("{} − {}", "{} - {}", SUM, a.within(SUM), _term(b, QUOTIENT)),
