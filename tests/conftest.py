@@ -4,6 +4,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import tinygrad_seq as ts
+from tinygrad_seq.native.cache import clear_caches
 
 settings.register_profile(
     "quick",
@@ -25,6 +26,14 @@ def seeded():
 def compile(request):
     """The `compile` argument of a scan, each way."""
     return request.param
+
+
+@pytest.fixture
+def own_caches():
+    """For a test that makes code which no other may use."""
+    clear_caches()
+    yield
+    clear_caches()
 
 
 def pytest_sessionfinish(session):

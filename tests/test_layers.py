@@ -14,6 +14,7 @@ LAYERS = [
     {"native"},
     {"autograd", "ops"},
     {"compiler"},
+    {"capture"},
     {"scan"},
     {"nn", "cells", "optim", "data", "checkpoint", "saved_state"},
     {"check", "viz", "interop"},

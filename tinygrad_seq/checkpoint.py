@@ -13,13 +13,13 @@ from typing import Any
 import numpy as np
 
 from tinygrad_seq.autograd.tensor import Tensor
+from tinygrad_seq.native.lock import updating
 from tinygrad_seq.nn.module import Module
 from tinygrad_seq.nn.parameter import Parameter
 from tinygrad_seq.ops import random
 from tinygrad_seq.optim.lr_scheduler import LRScheduler
 from tinygrad_seq.optim.optimizer import Optimizer
 from tinygrad_seq.optim.order import are_the_same, in_order
-from tinygrad_seq.saved_state import updating
 from tinygrad_seq.tree import MAX_DEPTH
 
 FORMAT_VERSION = 2

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import threading
 from collections.abc import Collection, Mapping
 from types import MappingProxyType
 from typing import Any
@@ -12,14 +10,6 @@ import numpy as np
 
 from tinygrad_seq import ops
 from tinygrad_seq.autograd.tensor import Tensor
-
-# Held to change or to copy weights, running averages and rates, so that no thread loses another's
-# update or sees half of one. There is only one, because optimisers and models can share parameters.
-updating = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=updating.acquire, after_in_parent=updating.release, after_in_child=updating.release
-    )
 
 
 class Parameters(list[Any]):

@@ -15,20 +15,18 @@ class ProductAndSum(Compound):
         self.calls = []
 
     def forward(self, a, b):
-        return [a * b, a + b]
+        return self.expand(a, b), "residuals"
 
     def expand(self, a, b):
-        return self.forward(a, b)
+        return [a * b, a + b]
 
-    def backward(self, grads, a, b):
+    def backward(self, grads, residuals, a, b):
+        assert residuals == "residuals"
         self.calls.append(sorted(grads))
         return [grads.get(0, 0) * other + grads.get(1, 0) for other in (b, a)]
 
     def carries_gradient(self, index):
         return True
-
-    def release(self):
-        self.calls.append("release")
 
 
 def test_the_rule_runs_once_with_every_gradient():
@@ -36,7 +34,7 @@ def test_the_rule_runs_once_with_every_gradient():
     product, total = apply_compound(operation, [a, b])
     assert_values(ts.grad(total.sum(), a), [1, 1])
     (product[0] + product.sum() + 10 * total[1]).backward()
-    assert operation.calls == [[1], [0, 1], "release"]
+    assert operation.calls == [[1], [0, 1]]
     assert_values(a.grad, [10, 17])
     assert_values(b.grad, [4, 13])
     with pytest.raises(RuntimeError, match="product_and_sum"):

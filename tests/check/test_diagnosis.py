@@ -13,7 +13,7 @@ from tests.check.helpers import failure, function, normal, statuses
 from tests.check.random_cells import random_case
 from tests.ops.table import TABLE
 from tinygrad_seq import nn
-from tinygrad_seq.autograd.backward import SparseGradient
+from tinygrad_seq.autograd.accumulation import SparseGradient
 from tinygrad_seq.scan.compiled import CompiledScan
 
 X, XS = normal(3, 4), normal(4, 2, 3)
@@ -67,7 +67,7 @@ def test_a_rule_wrong_by_one_percent_is_named(row, data):
 def test_a_wrong_primitive_is_named_inside_a_cell(name, monkeypatch):
     (kind,) = [row.primitive for row in PRIMITIVES if row.name == name]
     monkeypatch.setattr(kind, "backward", skewed(kind.backward))
-    report = failure(nn.LSTMCell(3, 2), XS, lengths=[4, 2], compile=False)
+    report = failure(nn.LSTMCell(3, 2), XS, lengths=[4, 2], resets=XS[..., 0] > 0, compile=False)
     assert {cause.operation for cause in report.causes} == {name}
 
 

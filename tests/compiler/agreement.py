@@ -3,6 +3,8 @@
 import numpy as np
 
 import tinygrad_seq as ts
+from tinygrad_seq.capture.trace import Trace
+from tinygrad_seq.scan.steps import as_graph, flattened
 
 
 def assert_agree(found, expected, tolerance):
@@ -20,6 +22,13 @@ def assert_agree(found, expected, tolerance):
 def leaf(*shape, dtype=np.float64):
     """A random tensor that needs a gradient."""
     return ts.tensor(ts.random.uniform(shape, -1, 1, dtype).numpy(), requires_grad=True)
+
+
+def traced(step, x, state):
+    """The graph of a step on lists of tensors."""
+    trace = Trace()
+    trace.run(flattened(step, len(x)), x + state)
+    return as_graph(trace.traced(), len(x))
 
 
 def assert_compiles_alike(step, xs, state, wrt, tolerance=1e-11, **options):

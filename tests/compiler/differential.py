@@ -23,7 +23,7 @@ import hypothesis
 from tests.compiler.guard_pages import SIDES
 from tests.compiler.random_scan import check, recipes
 from tinygrad_seq.compiler import lower
-from tinygrad_seq.compiler.trace import CustomGradient
+from tinygrad_seq.compiler.custom_gradient import CustomGradient
 
 # The three are other names of `assemble`, and are lowered under that one.
 ALIASES = {"concatenate", "stack", "pad"}

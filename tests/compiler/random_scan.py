@@ -210,7 +210,7 @@ class RandomScan:
             if self.has_bad_indices and each.limit and array.size:
                 info, (limit,) = np.iinfo(array.dtype), sized([each.limit], self.batch)
                 bad = rng.choice([limit, -limit - 1, 1 << 20, info.min, info.max])
-                array.flat[rng.choice(self._places_for_bad_index(each, array, real))] = bad
+                array.flat[rng.integers(array.size)] = bad
             if each.role == "x" and real.any() and not real.all():
                 array[~real] = np.nan if kind == "f" else 127
             trains = kind == "f" and ("some_frozen" not in recipe.options or rng.random() < 0.5)
@@ -233,14 +233,6 @@ class RandomScan:
         results |= {f"gradient of {name}": each for name, each in gradients.items()}
         results["the next draw"] = ts.random.uniform(())
         return {name: each.numpy() for name, each in results.items()}
-
-    def _places_for_bad_index(self, index, array, real):
-        """The plain loop runs a row of no real steps too, and cannot tell which consts are its."""
-        is_run = np.ones(array.shape, bool)
-        if index.role == "const" and real.any():
-            for axis in np.flatnonzero([size == B for size in index.value.shape]):
-                np.moveaxis(is_run, axis, 0)[~real.any(0)] = False
-        return np.flatnonzero(is_run)
 
     def _term(self, rng, result):
         """One result's part of the loss. Its gradient arrives with various strides."""

@@ -9,8 +9,7 @@ import pytest
 
 from tests.compiler import random_scan
 from tests.compiler.guard_pages import SIDES
-from tinygrad_seq.compiler import elementwise, plan
-from tinygrad_seq.scan import tracing
+from tinygrad_seq.compiler import elementwise
 
 
 def python(*arguments, **environment):
@@ -43,10 +42,8 @@ def test_random_steps_with_narrower_vectors(bits):
     assert_steps_agree(30, f"--seed={bits}", "--guard=end", TINYGRAD_SEQ_VECTOR_BITS=bits)
 
 
-def test_a_slightly_wrong_instruction_is_noticed(monkeypatch):
+def test_a_slightly_wrong_instruction_is_noticed(monkeypatch, own_caches):
     monkeypatch.setitem(elementwise._WITHOUT_SETTINGS, "multiply", lambda a, b: a * b * (1 + 1e-8))
-    monkeypatch.setattr(plan, "_plans", plan.Recent(9))
-    monkeypatch.setattr(tracing, "_compiled", plan.Recent(9))
     with pytest.raises(AssertionError, match="Not equal to tolerance"):
         for seed in range(5):
             random_scan.check(random_scan.Recipe(seed, (1, 2, 3)))

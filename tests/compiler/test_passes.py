@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import tinygrad_seq as ts
+from tests.compiler import agreement
 from tests.compiler.agreement import leaf
 from tests.ops.test_table import primitives
 from tinygrad_seq.compiler.differentiate import Tape, differentiate, needing_gradients
@@ -17,7 +18,6 @@ from tinygrad_seq.compiler.products import fold_sums, split_concatenations
 from tinygrad_seq.compiler.rows import find_rows
 from tinygrad_seq.compiler.saving import choose_saved
 from tinygrad_seq.compiler.stages import arrange
-from tinygrad_seq.compiler.trace import trace_step
 from tinygrad_seq.compiler.views import Buffer, Space, View
 from tinygrad_seq.ops.slicing import Assemble
 
@@ -31,7 +31,7 @@ def traced(function):
         h = function(*xs, *state)
         return [h], [h]
 
-    return trace_step(step, [leaf(1, SIZE, SIZE)], [leaf(SIZE, SIZE)]).step
+    return agreement.traced(step, [leaf(SIZE, SIZE)], [leaf(SIZE, SIZE)])
 
 
 def one_row(function):

@@ -8,7 +8,7 @@ import pytest
 import tinygrad_seq as ts
 from tests.compiler.agreement import assert_compiles_alike, leaf
 from tests.compiler.writer import ScaledSine, Squashed
-from tinygrad_seq.compiler import emit_nest, structure
+from tinygrad_seq.compiler import emit_nest
 
 NONLINEAR_RULES = pytest.mark.parametrize(
     "limited", [lambda x: ts.clip_gradient(x, 0.3), Squashed()], ids=["clipped", "Function"]
@@ -42,12 +42,6 @@ def test_a_rule_that_ignores_its_gradient_counts_once_for_the_batch():
 def test_an_empty_row_passes_on_the_gradient_of_a_state_that_the_step_replaces():
     state, xs = leaf(2, 3), ts.detach(leaf(4, 2, 3))
     assert_compiles_alike(lambda x, h: (h, x), xs, state, [state], lengths=[4, 0])
-
-
-def test_dropping_the_trie_between_two_traces_does_not_make_a_step_impure(monkeypatch):
-    monkeypatch.setattr(structure, "MAX_PREFIXES", 0)
-    xs = leaf(2, 3)
-    assert_compiles_alike(lambda x, _: (x * x, None), xs, None, [xs])
 
 
 def test_a_sum_down_long_rows_stays_in_its_dtype(monkeypatch):
@@ -85,14 +79,14 @@ def test_sizes_past_each_block(length, batch, hidden, threads, request):
     assert_compiles_alike(step, xs, state, [w, xs, state])
 
 
-def test_threads_that_share_a_product_all_flush_in_backward(request):
+def test_threads_that_share_a_product_all_keep_subnormal_numbers(request):
     request.addfinalizer(functools.partial(ts.set_num_threads, ts.get_num_threads()))
     ts.set_num_threads(2)
     halving = ts.tensor(np.eye(512) / 2, np.float32)
     for _ in range(30):  # a worker takes its part only if it gets there before the caller
         h = leaf(1, 512, dtype=np.float32)
         ts.scan(lambda _, h: (None, h @ halving), None, h, 127, compile=True)[1].sum().backward()
-        assert not h.grad.numpy().any()  # 2⁻¹²⁷ is subnormal
+        assert (h.grad.numpy() == 2.0**-127).all()
 
 
 @NONLINEAR_RULES

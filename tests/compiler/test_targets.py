@@ -5,11 +5,10 @@ import numpy as np
 import pytest
 
 import tinygrad_seq as ts
-from tinygrad_seq.compiler import plan, program, sweep
-from tinygrad_seq.compiler.trace import trace_step
+from tests.compiler.agreement import traced
+from tinygrad_seq.compiler import program, sweep
 from tinygrad_seq.native import jit, threads, tiles
 from tinygrad_seq.native.target import Target
-from tinygrad_seq.scan import tracing
 
 ELF_AARCH64, MACH_O_ARM64 = (18, b"\xb7\x00"), (4, b"\x0c\x00\x00\x01")
 TARGETS = {
@@ -34,7 +33,7 @@ def assembly(text, target):
         return machine.emit_assembly(module)
 
 
-def test_the_loops_of_an_lstm(target, monkeypatch):
+def test_the_loops_of_an_lstm(target, monkeypatch, own_caches):
     texts = []
 
     class NeverRun:
@@ -46,14 +45,12 @@ def test_the_loops_of_an_lstm(target, monkeypatch):
 
     monkeypatch.setattr(program, "host", lambda: target)
     monkeypatch.setattr(program, "MachineCode", NeverRun)
-    monkeypatch.setattr(plan, "_plans", plan.Recent(9))
-    monkeypatch.setattr(tracing, "_compiled", plan.Recent(9))
     layer = ts.nn.Recurrent(ts.nn.LSTMCell(5, 19))
     with np.errstate(all="ignore"):
         layer(np.ones((3, 2, 5)), compile=True)[0].sum().backward()
     forward, backward = (assembly(text, target).lower() for text in texts)
     assert "fmla" in forward
-    assert "fpcr" in backward
+    assert "fmla" in backward
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -63,8 +60,10 @@ def test_the_product(target, dtype):
 
 @pytest.mark.parametrize("summed", [False, True])
 def test_a_sweep(target, summed):
-    traced = trace_step(lambda x, _: ([ts.tanh(x[0] + x[1])], []), [ts.ones(1), ts.ones(1)], [])
-    module = sweep.emit_sweep(traced, [sweep.Reach.ELEMENT, sweep.Reach.COLUMN], summed, target)
+    graph = traced(
+        lambda x, _: ([ts.tanh(x[0] + x[1])], []), [ts.ones(()), ts.ones(())], []
+    ).graph()
+    module = sweep.emit_sweep(graph, [sweep.Reach.ELEMENT, sweep.Reach.COLUMN], summed, target)
     assert "fmla" in assembly(str(module), target)
 
 

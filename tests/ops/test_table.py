@@ -74,12 +74,14 @@ def scanned(row, case, closed, compile):
         const = leaves(case.operands())[closed]
     tensors = xs if closed is None else [*xs, const]
 
+    function, options = row.function, case.options
+
     def step(x, state):
         if closed is not None and len(x) > 1:
             x = [*x[:closed], const, *x[closed + 1 :]]
         elif closed is not None:  # alone, it would be computed once, before the loop
             x = [ts.where(x[0] > const, x[0], const)]
-        return row.function(*x, **case.options), state
+        return function(*x, **options), state
 
     ts.seed(0)
     ys, _ = ts.scan(step, xs, None, compile=compile)

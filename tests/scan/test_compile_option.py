@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import tinygrad_seq as ts
+from tests.capture.impure_steps import IMPURE
 from tests.scan.helpers import assert_close, assert_compiles_alike, leaf, normal, sum_cell
-from tests.scan.impure_steps import IMPURE
 from tinygrad_seq import nn
 from tinygrad_seq.compiler import plan
 from tinygrad_seq.native import threads

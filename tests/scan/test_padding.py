@@ -8,6 +8,7 @@ from tests.scan.helpers import (
     assert_close,
     assert_compiles_alike,
     leaf,
+    loss_of,
     normal,
     sum_cell,
     with_gradients,
@@ -331,28 +332,119 @@ def test_a_short_row_is_not_differentiated_at_its_initial_state(lengths):
     alone = sum(loss([row], length, compile=False) for row, length in enumerate(lengths) if length)
     np.testing.assert_allclose(second(loss(lengths=lengths, compile=True)), second(alone))
 
-    # The plain loop needs an empty row's share to suit the step that it borrows.
-    signs[np.equal(lengths, 0)] = signs[np.flatnonzero(lengths)[0]]
     with ts.detect_anomaly():
         found = ts.grad(loss(lengths=lengths), w)
     np.testing.assert_allclose(found.numpy(), ts.grad(alone, w).numpy())
 
 
-def test_an_anomaly_in_a_short_row_is_reported_once_it_reaches_a_weight():
-    class Normalised(ts.Function):
-        def forward(self, x):
-            return x
+class Dividing(ts.Function):
+    def forward(self, x):
+        return x
 
-        def backward(self, grad, out, x):
-            return grad / abs(grad)
+    def backward(self, grad, out, x):
+        return grad * grad / grad
 
-    w = leaf(2)
-    ys, _ = ts.scan(
-        lambda x, h: (Normalised()(x * w), h),
-        np.ones((2, 2, 2)),
-        np.zeros(2),
-        lengths=[2, 1],
-        compile=False,
+
+class Shifted(Dividing):
+    def backward(self, grad, out, x):
+        return grad + 3
+
+
+def merging(h):
+    return h.reshape(-1).reshape(h.shape)
+
+
+# Each has a NaN or an infinity somewhere that no real result depends on.
+CORNERS = {
+    "root_of_the_initial_state": lambda x, h, w, own: (w * ts.sqrt(h) + x * w,) * 2,
+    "root_in_the_final_state": lambda x, h, w, own: (h * w, ts.sqrt(x * w * w - w * w)),
+    "nan_in_an_empty_row": lambda x, h, w, own: (h + ts.log(own * w) * x,) * 2,
+    "nan_through_a_product": lambda x, h, w, own: (h + (own * x) @ ts.outer(w, w),) * 2,
+    "nan_in_a_slice": lambda x, h, w, own: (h + (own * x * w)[:, :1],) * 2,
+    "nan_in_hoisted_work": lambda x, h, w, own: (h + x * ts.sqrt(own * w),) * 2,
+    "rule_that_divides": lambda x, h, w, own: (Dividing()(h + x * w),) * 2,
+    "rule_that_adds": lambda x, h, w, own: (Shifted()(h + x * w),) * 2,
+}
+
+
+@pytest.mark.parametrize("merged", [False, True])
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("name", CORNERS)
+def test_first_and_second_derivatives_are_those_of_each_row_alone(name, reverse, merged, compile):
+    lengths, w = np.array([3, 0, 1, 2]), ts.tensor([0.5, 2], requires_grad=True)
+    own = np.where(lengths[:, None] > 0, 1 + abs(normal(4, 2)), np.nan)
+    xs = np.where(np.arange(3)[:, None, None] < lengths[:, None], 2 + abs(normal(3, 4, 2)), np.nan)
+    xs[np.zeros(4, int) if reverse else lengths - 1, np.arange(4)] = 1
+
+    def loss(rows, length, **options):
+        def step(x, h):
+            y, h = CORNERS[name](x, h, w, own[rows])
+            return (merging(y), merging(h)) if merged else (y, h)
+
+        start = np.zeros((4, 2))[rows]
+        return (ts.scan(step, xs[:length, rows], start, reverse=reverse, **options)[0] ** 2).sum()
+
+    def derivatives(total):
+        first = ts.grad(total, w, create_graph=True)
+        return ts.grad(total, w), first, ts.grad(first.sum(), w)
+
+    alone = sum(loss([row], length, compile=False) for row, length in enumerate(lengths) if length)
+    assert_close(
+        derivatives(loss(slice(None), 3, lengths=lengths, compile=compile)), derivatives(alone)
     )
-    with pytest.raises(FloatingPointError, match="multiply gave"), ts.detect_anomaly():
-        ys.sum().backward()
+
+
+def test_an_empty_rows_share_of_an_index_is_not_checked(compile):
+    table, offsets = leaf(4, 3), np.array([1, 99, 0])
+
+    def run(lengths):
+        def step(x, h):
+            return table[x + offsets], h
+
+        return ts.scan(step, np.ones((2, 3), int), None, lengths=lengths, compile=compile)[0]
+
+    assert_close(run([2, 0, 1])[0], ts.stack([table[2], 0 * table[0], table[1]]))
+    with pytest.raises(IndexError, match="100"):
+        run([2, 1, 0])
+
+
+def test_padding_is_no_anomaly():
+    w, own = leaf(2), np.array([[1.0], [np.nan], [2]])
+    with ts.detect_anomaly():
+        step = lambda x, h: (Dividing()(x * w * own), h)  # noqa: E731
+        ts.scan(step, np.ones((2, 3, 2)), None, lengths=[2, 0, 1])[0].sum().backward()
+    assert w.grad.tolist() == [4, 4]
+
+
+class Centred(ts.Function):
+    def forward(self, x):
+        return x - x.mean(0)
+
+    def backward(self, grad, out, x):
+        return grad - grad.mean(0)
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("mask", [PREFIXES, HOLES])
+@pytest.mark.parametrize("normalise", [lambda z: (z - z.mean(0)) / (z.std(0) + 0.1), Centred()])
+def test_batch_statistics_give_the_derivative_of_the_loss(normalise, mask, reverse, compile):
+    def outputs(xs, state, U):
+        def step(x, h):
+            return (ts.tanh(normalise(x + h @ U)),) * 2
+
+        return ts.scan(step, xs, state, mask=mask, reverse=reverse, compile=compile)
+
+    inputs = [leaf(6, 6, 2), leaf(6, 2), leaf(2, 2)]
+    gradients = ts.grad(loss_of(outputs(*inputs)), inputs)
+    for n, gradient in enumerate(gradients):
+        nudge = 1e-6 * normal(*gradient.shape, seed=3)
+        up, down = (
+            loss_of(outputs(*inputs[:n], inputs[n] + by, *inputs[n + 1 :]))
+            for by in (nudge, -nudge)
+        )
+        np.testing.assert_allclose((gradient * nudge).sum().item(), (up - down).item() / 2, 1e-6)
+
+
+def test_a_masked_array_of_lengths_is_refused():
+    with pytest.raises(TypeError, match="masked"):
+        ts.scan(sum_cell, XS, H, lengths=np.ma.array([1, 2], mask=[0, 1]))

@@ -394,3 +394,59 @@ def test_a_mistake_gives_the_same_error_either_way_and_no_warning(
 ):
     with pytest.raises(error, match=message):
         ts.scan(*arguments, compile=compile)
+
+
+@pytest.mark.parametrize("lengths", [None, [4, 2]])
+@pytest.mark.parametrize("output", ["state", "product"])
+def test_a_numpy_input_that_becomes_the_state_stays_an_array(output, lengths):
+    U, xs = leaf(3, 3, dtype=np.float32), normal(4, 2, 3)
+
+    def step(x, h):
+        return (h if output == "state" else ts.tanh(h @ U)), x
+
+    found, expected = (
+        ts.scan(step, xs, ts.ones((2, 3)), lengths=lengths, compile=each) for each in (True, False)
+    )
+    assert found[0].dtype == np.float32
+    assert_close(found, expected, 1e-6)
+
+
+@pytest.mark.parametrize("at", [-88, 88])
+@pytest.mark.parametrize("inner", [ts.sigmoid, ts.exp])
+@pytest.mark.parametrize("where", ["in the step", "in the next step", "after the scan"])
+def test_the_logarithm_of_a_number_at_the_edge_of_float32(where, inner, at):
+    xs = ts.tensor(np.full((2, 1), at), np.float32, requires_grad=True)
+    step = {
+        "in the step": lambda x, h: (ts.log(inner(x)), h),
+        "in the next step": lambda x, h: (ts.log(h), inner(x)),
+        "after the scan": lambda x, h: (inner(x), h),
+    }[where]
+
+    def gradient(compile):
+        ys, _ = ts.scan(step, xs, ts.ones(1), compile=compile)
+        return ts.grad((ts.log(ys) if where == "after the scan" else ys).sum(), xs)
+
+    assert gradient(False)[0].item() == pytest.approx(int(inner is ts.exp or at < 0), abs=1e-5)
+    assert_close(gradient(True), gradient(False), 1e-5)
+
+
+def test_a_gradient_that_has_vanished_does_not_stay_subnormal():
+    h = ts.ones(1, requires_grad=True)
+    _, final = ts.scan(lambda _, h: (None, 0.9 * h), None, h, 2000, compile=True)
+    assert ts.grad(final.sum(), h).item() == 0
+
+
+@pytest.mark.parametrize("step", [lambda x, h: (h, h * x), lambda x, h: (ts.tanh(x * x), h)])
+def test_numpys_errstate_raises_for_an_overflow(step, compile):
+    xs = np.full(4, 1e30, np.float32)
+    with np.errstate(all="ignore"):
+        ts.scan(step, xs, ts.ones(()), compile=compile)
+    with np.errstate(all="raise"), pytest.raises(FloatingPointError, match="overflow"):
+        ts.scan(step, xs, ts.ones(()), compile=compile)
+
+
+def test_numpys_errstate_raises_in_the_backward_pass(compile):
+    xs = ts.tensor([1.0, 0.0], requires_grad=True)
+    ys, _ = ts.scan(lambda x, h: (ts.sqrt(x), h), xs, None, compile=compile)
+    with np.errstate(all="raise"), pytest.raises(FloatingPointError, match="divide"):
+        ys.sum().backward()

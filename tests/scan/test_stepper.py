@@ -10,16 +10,14 @@ from tinygrad_seq.scan.stream import Stepper
 XS = np.random.default_rng(0).normal(size=(6, 3, 4)).astype(np.float32)
 
 
-def test_a_step_is_traced_at_the_first_call_only(capsys):
+def test_a_step_is_traced_at_the_first_call_only(monkeypatch):
     def step(x, h):
-        print("traced")
         return h + x, h + x
 
     stepper = Stepper(step, np.zeros((3, 4), np.float32))
     ys = [stepper(XS[0])]
-    assert "traced" in capsys.readouterr().out
+    monkeypatch.setattr(ts.Tensor, "__add__", None, raising=False)
     ys += [stepper(x) for x in XS[1:]]
-    assert capsys.readouterr().out == ""
     np.testing.assert_allclose(ys, XS.cumsum(0), atol=1e-6)
 
 

@@ -11,8 +11,8 @@ from tests.scan.helpers import assert_close, leaf, loss_of, normal, sum_cell
 from tests.stress.runner import QUICK, in_own_process
 from tests.stress.scenarios import assert_no_mode_is_left
 from tinygrad_seq import nn
+from tinygrad_seq.capture.trace import MAX_VALUES
 from tinygrad_seq.compiler import plan
-from tinygrad_seq.compiler.trace import MAX_OPERATIONS
 from tinygrad_seq.native import memory
 from tinygrad_seq.tree import MAX_DEPTH
 
@@ -23,8 +23,8 @@ def test_scenario(name):
 
 
 @pytest.mark.parametrize("checkpoint", [False, True])
-def test_evicting_what_a_live_graph_needs(checkpoint, monkeypatch):
-    monkeypatch.setattr(plan, "_plans", plan.Recent(1))
+def test_evicting_what_a_live_graph_needs(checkpoint, monkeypatch, own_caches):
+    monkeypatch.setattr(plan._plans, "size", 1)
     U, xs = leaf(33, 33, scale=0.1), leaf(40, 16, 33)
 
     def loss(compile):
@@ -78,12 +78,12 @@ def test_an_exception_leaves_no_mode_on(place, error, compile):
 
 def test_a_step_past_the_limit_runs_as_the_loop():
     def step(x, h):
-        for _ in range(MAX_OPERATIONS):
+        for _ in range(MAX_VALUES):
             h = h + x
         return h, h
 
-    with pytest.warns(ts.NotCompiledWarning, match=f"more than {MAX_OPERATIONS}"):
-        assert ts.scan(step, np.ones(2), 0.0)[1].item() == 2 * MAX_OPERATIONS
+    with pytest.warns(ts.NotCompiledWarning, match=f"more than {MAX_VALUES}"):
+        assert ts.scan(step, np.ones(2), 0.0)[1].item() == 2 * MAX_VALUES
 
 
 def test_nesting(compile):

@@ -6,9 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_seq.autograd.mode import thread
+from tinygrad_seq.autograd.mode import report_read, thread
 from tinygrad_seq.autograd.nodes import Variable
-from tinygrad_seq.autograd.placeholder import Placeholder
+
+_READING = (
+    "reads a tensor's values in Python",
+    "keep them in tensors: use ts.where in place of `if`, and ts operations in place of .item(), "
+    ".numpy() and other libraries",
+)
 
 
 def read_only(array: Any) -> np.ndarray:
@@ -26,8 +31,7 @@ class Exits:
 
     def numpy(self) -> np.ndarray:
         """The values, as a read-only array outside the graph."""
-        if thread.mode.journal is not None:
-            thread.mode.journal.on_read(self)
+        report_read(self, *_READING)
         return read_only(self.array)
 
     def to_numpy(self) -> np.ndarray:
@@ -41,8 +45,7 @@ class Exits:
                 f"expected a tensor with one element, but its shape is {self.array.shape}; "
                 "reduce it first, or use .numpy()"
             )
-        if thread.mode.journal is not None:
-            thread.mode.journal.on_read(self)
+        report_read(self, *_READING)
         return np.asarray(self.array).item()
 
     def tolist(self) -> Any:
@@ -99,6 +102,6 @@ class Exits:
         return bool(self.item())
 
     def __format__(self, spec: str) -> str:
-        if not spec or isinstance(self.array, Placeholder):
+        if not spec:
             return str(self)
         return format(self.item(), spec)

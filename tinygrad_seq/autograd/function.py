@@ -60,8 +60,7 @@ class Function:
                     f"{type(self).__name__}.{name} needs a gradient, but only a Function's inputs "
                     "get one. Pass it as an argument of the call, or keep its .detach()."
                 )
-        # A copy, so that backward sees the attributes as this call left them.
-        return apply(UserOperation(copy.copy(self)), ops.as_arguments(inputs))
+        return apply(UserOperation(self), ops.as_arguments(inputs))
 
 
 class UserOperation(Operation):
@@ -70,7 +69,8 @@ class UserOperation(Operation):
     keeps = Keeps.INPUTS | Keeps.OUTPUT
 
     def __init__(self, function: Function) -> None:
-        self.function = function
+        # A copy, so that backward sees the attributes as this call left them.
+        self.original, self.function = function, copy.copy(function)
         self.name = type(function).__name__
 
     def forward(self, *arrays: Any) -> Any:
@@ -93,7 +93,9 @@ class UserOperation(Operation):
     def backward(self, grad: Any, out: Any, *inputs: Any) -> tuple[Any, ...]:
         on_tensors = isinstance(grad, Tensor)
         arguments = (grad, out, *inputs)
-        with override(default_float=grad.dtype, observers=()):
+        # Only a trace looks inside.
+        observers = [each for each in thread.mode.observers if on_tensors and each.varies(grad)]
+        with override(default_float=grad.dtype, observers=tuple(observers)):
             try:
                 results = self.function.backward(
                     *(arguments if on_tensors else map(read_only, arguments))

@@ -10,7 +10,7 @@ import numpy as np
 from tinygrad_seq import ops
 from tinygrad_seq.autograd import handles  # noqa: F401  # a Tensor finds them through the package
 from tinygrad_seq.autograd.backward import propagate
-from tinygrad_seq.autograd.mode import override, thread
+from tinygrad_seq.autograd.mode import override, report_effect, thread
 from tinygrad_seq.autograd.nodes import Variable, functions_behind
 from tinygrad_seq.autograd.tensor import Tensor, wrap
 from tinygrad_seq.native.lock import updating
@@ -19,7 +19,7 @@ from tinygrad_seq.tree import LEAF, describe, flatten, leaves_like, tree_map, un
 
 def backward(y: Tensor, grad: Any, retain_graph: bool, create_graph: bool) -> None:
     """Add the gradient of `y` to the `.grad` of every leaf behind it."""
-    _refuse_in_trace("calls backward")
+    report_effect("calls backward", "write the derivative with ts operations")
     if not y.requires_grad:
         raise RuntimeError(
             "backward expected a tensor with a recorded graph, but this one depends on nothing "
@@ -68,7 +68,7 @@ def grad(y: Any, wrt: Any, grad: Any = None, create_graph: bool = False) -> Any:
         grad: the gradient that arrives at `y`, nested alike. Not needed for a scalar.
         create_graph: record the computation, so that the result can be differentiated again.
     """
-    _refuse_in_trace("calls ts.grad")
+    report_effect("calls ts.grad", "write the derivative with ts operations")
     ys, y_structure = flatten(y)
     arriving = [None] * len(ys) if grad is None else leaves_like(y_structure, grad)
     if isinstance(y, Tensor):
@@ -189,8 +189,3 @@ def _handle(gradient: Any, dtype: np.dtype) -> Tensor:
     if gradient.dtype != dtype:
         gradient = gradient.astype(dtype)
     return wrap(gradient.array, gradient.node) if isinstance(gradient, Tensor) else wrap(gradient)
-
-
-def _refuse_in_trace(action: str) -> None:
-    if thread.mode.trace is not None:
-        thread.mode.trace.refuse(action, "write the derivative with ts operations")

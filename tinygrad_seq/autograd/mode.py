@@ -19,7 +19,10 @@ if TYPE_CHECKING:
 
 
 class Observer:
-    """Watches the engine work. While one is installed, scans run step by step."""
+    """Watches the engine work. Traces, records and anomaly checks all hook in through this."""
+
+    def intercept(self, operation: Operation, inputs: Sequence[Tensor]) -> Any:
+        """Return a result for an operation that is not to run, or else None."""
 
     def on_forward(self, operation: Operation, inputs: Sequence[Tensor], out: Tensor) -> None:
         """An operation ran, whether or not it was recorded."""
@@ -36,18 +39,22 @@ class Observer:
     ) -> None:
         """A rule turned a gradient for each of `outputs` into one for each input, or None."""
 
+    def on_draw(self, key: Tensor) -> None:
+        """A key was taken from the random stream."""
+
+    def on_read(self, tensor: Tensor, action: str, remedy: str) -> None:
+        """Python looked at a tensor's values. `remedy` says how to keep them in the graph."""
+
+    def on_effect(self, action: str, remedy: str) -> None:
+        """Something happened that is no operation, such as an update of a weight."""
+
+    def varies(self, tensor: Tensor) -> bool:
+        """Whether a tensor is being traced, so that its present values are only an example."""
+        return False
+
 
 class Mode:
-    __slots__ = (
-        "default_float",
-        "evaluating",
-        "journal",
-        "observers",
-        "recording",
-        "scope",
-        "source",
-        "trace",
-    )
+    __slots__ = ("default_float", "evaluating", "observers", "recording", "scope", "source")
 
     def __init__(self) -> None:
         self.recording = True
@@ -56,8 +63,6 @@ class Mode:
         self.scope: Scope | None = None
         self.source: Source | None = None  # set while a graph is replayed, to its original lines
         self.observers: tuple[Observer, ...] = ()
-        self.trace: Any = None  # takes over the operations that have a placeholder among the inputs
-        self.journal: Any = None  # observes a trace: inside Functions too, and what Python reads
 
 
 class _Thread(threading.local):
@@ -67,6 +72,24 @@ class _Thread(threading.local):
 
 
 thread = _Thread()
+
+
+def report_read(tensor: Any, action: str, remedy: str) -> None:
+    """See `Observer.on_read`."""
+    for observer in thread.mode.observers:
+        observer.on_read(tensor, action, remedy)
+
+
+def report_effect(action: str, remedy: str) -> None:
+    """See `Observer.on_effect`."""
+    for observer in thread.mode.observers:
+        observer.on_effect(action, remedy)
+
+
+def varies(tensor: Tensor) -> bool:
+    """See `Observer.varies`."""
+    observers = thread.mode.observers
+    return bool(observers) and any(observer.varies(tensor) for observer in observers)
 
 
 @contextmanager

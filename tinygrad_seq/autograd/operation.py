@@ -12,7 +12,6 @@ from tinygrad_seq import ops
 from tinygrad_seq.autograd.mode import thread
 from tinygrad_seq.autograd.nodes import LARGE, FunctionNode, Variable
 from tinygrad_seq.autograd.place import caller
-from tinygrad_seq.autograd.placeholder import Placeholder
 from tinygrad_seq.autograd.tensor import Tensor, WeakTensor, wrap
 
 Shape = tuple[int, ...]
@@ -33,7 +32,7 @@ class Operation:
     `forward(*arrays)` returns an array. `backward(grad, out, *inputs)` returns the gradient of
     each input, given `grad`, the gradient of the output. The same rule serves three purposes,
     because it uses only operators and NumPy spellings. On bare arrays it is the ordinary backward
-    pass. On Tensors it is itself recorded, which gives higher derivatives. On placeholders it is
+    pass. On Tensors it is itself recorded, which gives higher derivatives. On symbols it is
     traced, which gives the compiler a backward graph.
 
     A rule may wrap a gradient in a lambda, which the engine calls only if that input needs it.
@@ -48,6 +47,7 @@ class Operation:
     keeps = Keeps.NOTHING
     elementwise = False
     differentiable = True
+    is_compound = False
 
     forward: Any
     backward: Any
@@ -73,12 +73,13 @@ class Operation:
 class Compound(Operation):
     """An operation with several results that stands for a whole graph, such as a compiled scan.
 
-    `forward(*arrays)` returns a list of arrays. `backward(grads, *inputs)` takes bare arrays, with
-    None for a result that has no gradient. Whatever needs to see inside (higher derivatives,
-    pictures) calls `expand`.
+    `forward(*arrays)` returns a list of arrays, and its residuals: whatever else the rule needs.
+    `backward(grads, residuals, *inputs)` takes the gradients of some results, by position. Whatever
+    needs to see inside (higher derivatives, pictures) calls `expand`.
     """
 
     keeps = Keeps.INPUTS
+    is_compound = True
 
     def expand(self, *inputs: Tensor) -> list[Tensor]:
         """Compute the same results from primitives, recording each of them."""
@@ -87,9 +88,6 @@ class Compound(Operation):
     def carries_gradient(self, index: int) -> bool:
         """Whether result number `index` depends on an input that needs a gradient."""
         raise NotImplementedError
-
-    def release(self) -> None:
-        """Let go of what `forward` saved for `backward`."""
 
 
 def apply(operation: Operation, inputs: Sequence[Tensor]) -> Tensor:
@@ -108,8 +106,8 @@ def apply(operation: Operation, inputs: Sequence[Tensor]) -> Tensor:
 
     first, last = arrays[0], arrays[-1]
     try:
-        if mode.trace is not None and (out := mode.trace.intercept(operation, inputs, mode)):
-            needs_gradient &= out.trace.recorded
+        if mode.observers and (out := _intercepted(operation, inputs)) is not None:
+            pass
         elif first.size + last.size >= LARGE and operation.elementwise:
             out = ops.sweeps.forward(operation, arrays)
         elif len(arrays) > 2:  # the usual cases are spelled out, because `*` is slow
@@ -138,9 +136,12 @@ def apply(operation: Operation, inputs: Sequence[Tensor]) -> Tensor:
     if mode.observers:
         for observer in mode.observers:
             observer.on_forward(operation, inputs, result)
-    if mode.journal is not None:
-        mode.journal.on_forward(operation, inputs, result)
     return result
+
+
+def _intercepted(operation: Operation, inputs: Sequence[Tensor]) -> Any:
+    results = (observer.intercept(operation, inputs) for observer in thread.mode.observers)
+    return next((result for result in results if result is not None), None)
 
 
 def apply_compound(operation: Compound, inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -149,14 +150,15 @@ def apply_compound(operation: Compound, inputs: Sequence[Tensor]) -> list[Tensor
     arrays = [tensor.array for tensor in inputs]
     results = []
     node = None
-    for index, out in enumerate(operation.forward(*arrays)):
+    outs, residuals = operation.forward(*arrays)
+    for index, out in enumerate(outs):
         if not operation.carries_gradient(index):
             results.append(wrap(out))
             continue
         if node is None:
             variables = [tensor.node or tensor.variable() for tensor in inputs]
             source = mode.source or caller(3)
-            node = FunctionNode(operation, variables, arrays, None, source, mode.scope)
+            node = FunctionNode(operation, variables, arrays, residuals, source, mode.scope)
         results.append(wrap(out, Variable(out, node, True, index)))
     return results
 
@@ -183,9 +185,6 @@ _READS = [
 
 def _explain_failure(operation: Operation, arrays: list[Any]) -> None:
     """Raise a clearer error than NumPy's, if the cause is a common one."""
-    for array in arrays:
-        if isinstance(array, Placeholder) and (array.trace is None or array.trace.finished):
-            array.__array__()
     if operation.elementwise:
         shapes = [array.shape for array in arrays]
         try:

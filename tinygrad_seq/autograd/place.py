@@ -79,14 +79,6 @@ class Loop:
         self.reverse = reverse
         self.mask = mask  # a (time, batch) boolean array, or None
 
-    def restarting(self) -> Any:
-        """Like the mask, where a row is padded and has no step to repeat but a first one.
-
-        A derivative may be infinite at the initial state, if that needs no gradient. The repeat is
-        differentiated all the same, along with the other rows.
-        """
-        return ~self.mask & (self.mask.sum(axis=0) < 2)
-
 
 class Scope:
     """One call of a module, or one time step of a loop, inside its `parent`."""
@@ -125,7 +117,7 @@ class MovedScopes(dict[Any, Any]):
     """For each scope inside `old`, a copy inside `new`, as for operations that are replayed."""
 
     def __init__(self, old: Scope | None, new: Scope | None) -> None:
-        self[old] = new
+        self[None] = self[old] = new
 
     def __missing__(self, scope: Scope) -> Scope:
         moved = self[scope] = scope.inside(self[scope.parent])

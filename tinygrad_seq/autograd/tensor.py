@@ -14,9 +14,8 @@ from tinygrad_seq import autograd, ops
 from tinygrad_seq.autograd.exits import Exits
 from tinygrad_seq.autograd.exits import read_only as read_only
 from tinygrad_seq.autograd.methods import ArrayMethods
-from tinygrad_seq.autograd.mode import thread
+from tinygrad_seq.autograd.mode import report_effect, report_read, thread, varies
 from tinygrad_seq.autograd.nodes import Variable
-from tinygrad_seq.autograd.placeholder import Placeholder
 from tinygrad_seq.native.lock import updating
 
 
@@ -43,7 +42,7 @@ class Tensor(ArrayMethods, Exits):
 
     __slots__ = ("__weakref__", "_grad", "_is_gradient", "_origin", "array", "node")
 
-    array: Any  # an ndarray, a NumPy scalar, or a Placeholder while a step is traced
+    array: Any  # an ndarray or a NumPy scalar; inside the compiler, a symbol for one
     node: Variable | None
     _grad: Tensor | None
     # Most tensors leave these two unset.
@@ -93,17 +92,15 @@ class Tensor(ArrayMethods, Exits):
         return self.node is None or self.node.creator is None
 
     def is_tracked(self) -> bool:
-        """Like `requires_grad`, but false for a placeholder, whose steps are not in the graph."""
+        """`requires_grad`, for code whose results do not depend on the answer."""
         return self.node is not None and self.node.requires_grad
 
     @property
     def requires_grad(self) -> bool:
         """Whether gradients flow to this tensor, or through it."""
-        if self.node is None and isinstance(self.array, Placeholder):
-            self.array.refuse(
-                "reads requires_grad, which may differ between steps", "leave that out"
-            )
-        return self.node is not None and self.node.requires_grad
+        if varies(self):
+            report_effect("reads requires_grad, which may differ between steps", "leave that out")
+        return self.is_tracked()
 
     @requires_grad.setter
     def requires_grad(self, wanted: bool) -> None:
@@ -135,9 +132,6 @@ class Tensor(ArrayMethods, Exits):
         """Give this tensor a name, and return it."""
         if not isinstance(name, str):
             raise TypeError(f"a name must be a string, but got {name!r}")
-        if isinstance(self.array, Placeholder):
-            self.array.name = name  # type: ignore[attr-defined]
-            return self
         self.variable().name = name
         for observer in thread.mode.observers:
             observer.on_named(self, name)
@@ -156,6 +150,7 @@ class Tensor(ArrayMethods, Exits):
             value = ops.as_tensor(value, self.dtype)
             self._require_shape(value.shape, ".grad")
             value = wrap(value.array, value.node)  # ours alone, since `*=` will change it
+        report_effect("sets a gradient", "do that outside the scan")
         with updating:
             self._grad = value
 
@@ -173,8 +168,7 @@ class Tensor(ArrayMethods, Exits):
 
     def retain_grad(self) -> Self:
         """Have `backward` fill this tensor's `.grad` even though it is not a leaf."""
-        if isinstance(self.array, Placeholder):
-            self.array.refuse("calls retain_grad", "name the value and use ts.record")
+        report_effect("calls retain_grad", "name the value and use ts.record")
         if not self.requires_grad:
             raise RuntimeError(
                 "retain_grad expected a tensor that needs a gradient; "
@@ -235,12 +229,11 @@ class Tensor(ArrayMethods, Exits):
 
     def _augmented(self, result: Tensor, operand: Any) -> Tensor:
         """`+=` and its kin update a parameter under no_grad, and otherwise only rebind."""
-        if thread.mode.journal is not None:  # what happens below depends on `.grad`
-            thread.mode.journal.on_read(self)
         if not self._is_updated_in_place():
             return result
         if not thread.mode.recording:
             return self.assign(result)
+        report_read(self, "updates a tensor in place", "write `h = h + x`")  # its `.grad`, below
         if self._grad is not None and not getattr(operand, "requires_grad", False):
             raise RuntimeError(
                 "this looks like a parameter update while gradients are recorded, which would "
@@ -265,8 +258,7 @@ class Tensor(ArrayMethods, Exits):
         )
 
     def _require_leaf(self, action: str, remedy: str) -> None:
-        if thread.mode.trace is not None:
-            thread.mode.trace.refuse("updates a tensor in place", "carry the value in the state")
+        report_effect("updates a tensor in place", "carry the value in the state")
         if not self.is_leaf:
             raise RuntimeError(f"cannot {action} the result of an operation; {remedy}")
 
@@ -277,8 +269,6 @@ class Tensor(ArrayMethods, Exits):
     # Python's protocols
 
     def __repr__(self) -> str:
-        if isinstance(self.array, Placeholder):
-            return f"<traced tensor {self.dtype}{list(self.shape)}; compile=False shows values>"
         is_internal = type(self).__module__.startswith(autograd.__name__)
         kind = "tensor" if is_internal else type(self).__name__
         parts = [np.array2string(self.numpy(), separator=", ", prefix=f"{kind}(")]

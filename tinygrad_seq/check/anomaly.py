@@ -67,7 +67,7 @@ class _Detector(Observer):
         if _is_finite(out.array):
             return
         arrays = [tensor.array for tensor in inputs]
-        bad = self._anomalies(operation, arrays, out.array)
+        bad = _without_empty_rows(self._anomalies(operation, arrays, out.array))
         if bad.any():
             index = _first(bad)
             if operation.elementwise:
@@ -118,11 +118,11 @@ class _Detector(Observer):
             "Its derivative is infinite or too large there. Keep its input away from that point, "
             "with an epsilon or ts.clip; discarding the result is not enough, as 0 × ∞ is NaN."
         )
-        sides = ("received", outputs, arriving, given), ("gave", node.inputs, leaving, made)
-        for verb, variables, grads, advice in sides:
-            for variable, grad in zip(variables, grads):
+        sides = ("received", arriving, given), ("gave", leaving, made)
+        for verb, grads, advice in sides:
+            for grad in grads:
                 array = grad.array if isinstance(grad, Tensor) else grad
-                if not (_is_finite(array) or _is_finite(array := _counted(array, variable, node))):
+                if not _is_finite(array):
                     spot = _spot(array, _first(~np.isfinite(array)))
                     raise AnomalyError(
                         f"{node.name} {verb} a gradient of {spot} in the backward pass"
@@ -130,16 +130,13 @@ class _Detector(Observer):
                     )
 
 
-def _counted(grad: Any, variable: Variable, node: FunctionNode) -> Any:
-    """`grad` without the rows that are restarting, as long as it stays inside their time step."""
-    made_in = variable.creator.scope if variable.creator else None
-    if node.scope is None or made_in is None:
-        return grad
-    for scope in set(node.scope.outward()) & set(made_in.outward()):
+def _without_empty_rows(bad: np.ndarray) -> np.ndarray:
+    """A row with no real step runs on another row's arguments, and reaches nothing."""
+    for scope in thread.mode.scope.outward() if thread.mode.scope else ():
         loop = scope.loop
-        if loop and loop.mask is not None and grad.shape[:1] == loop.mask.shape[1:]:
-            grad = np.where(loop.restarting()[scope.step], 0, grad.T).T
-    return grad
+        if loop and loop.mask is not None and bad.shape[:1] == loop.mask.shape[1:]:
+            bad = (bad.T & loop.mask.any(axis=0)).T
+    return bad
 
 
 def _is_finite(value: Any) -> bool:

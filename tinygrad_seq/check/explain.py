@@ -84,7 +84,7 @@ def _describe(
     operation: CompiledScan, programs: dict[str, Program], inputs: list[Tensor], start: int
 ) -> list[str]:
     plan, rows = operation.compiled.plan, operation.compiled.rows
-    count = len(operation.traced.step.graph().nodes)
+    count = len(operation.body.step.graph().nodes)
     lines = [f"Compiled: {count} operations in a step, {operation.loop.length} steps."]
     lines.append(f"Threaded: {_threading(operation)}")
     if rows.obstacle:

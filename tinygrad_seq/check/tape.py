@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_seq import ops
-from tinygrad_seq.autograd.backward import SparseGradient
+from tinygrad_seq.autograd.accumulation import SparseGradient
 from tinygrad_seq.autograd.function import UserOperation
 from tinygrad_seq.autograd.mode import Observer, override, thread
 from tinygrad_seq.autograd.nodes import FunctionNode, Variable

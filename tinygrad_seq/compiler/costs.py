@@ -1,8 +1,8 @@
 """Rough costs of operations, in cycles for each vector. They guide choices and change no result."""
 
 from tinygrad_seq.autograd.operation import Operation
+from tinygrad_seq.compiler.custom_gradient import CustomGradient
 from tinygrad_seq.compiler.elementwise import calls_pow
-from tinygrad_seq.compiler.trace import CustomGradient
 from tinygrad_seq.ops.arithmetic import Power
 
 LIBRARY_CALL = 300  # one for each lane

@@ -1,4 +1,4 @@
-"""The backward step, derived by running the engine's own backward pass on placeholders."""
+"""The backward step, derived by running the engine's own backward pass on symbols."""
 
 from __future__ import annotations
 
@@ -7,24 +7,42 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tinygrad_seq.autograd.accumulation import plain
 from tinygrad_seq.autograd.backward import propagate
 from tinygrad_seq.autograd.mode import Observer, override
 from tinygrad_seq.autograd.nodes import Variable
-from tinygrad_seq.autograd.operation import Operation
-from tinygrad_seq.autograd.tensor import Tensor, wrap
-from tinygrad_seq.compiler.graph import Builder, Step, Value, evaluate
+from tinygrad_seq.autograd.operation import Operation, Shape
+from tinygrad_seq.autograd.tensor import Tensor, WeakTensor, wrap
+from tinygrad_seq.compiler.graph import Builder, Graph, Step, Value, evaluate
+from tinygrad_seq.compiler.products import is_view_of
+from tinygrad_seq.compiler.symbolic_zeros import SELECT, Masked
+from tinygrad_seq.ops.shape import BroadcastTo
 
 
-class Tape(Builder):
-    """A builder that also serves as a trace, and whose operations the engine records as usual."""
+class Tape(Builder, Observer):
+    """A builder that takes over the engine's operations on its values."""
 
-    recorded = True
-    finished = False
+    def __init__(self) -> None:
+        super().__init__()
+        self.shared: Collection[Value] = ()
 
-    def intercept(self, operation: Operation, inputs: Sequence[Tensor], mode: Any) -> Value | None:
+    def symbol(self, shape: Shape, like: Tensor) -> Tensor:
+        """A tensor that holds a new input, and promotes as `like` does."""
+        tensor = wrap(self.input((shape, like.dtype)))
+        tensor.__class__ = WeakTensor if type(like) is WeakTensor else Tensor
+        return tensor
+
+    def varies(self, tensor: Tensor) -> bool:
+        return type(tensor.array) is Value
+
+    def intercept(self, operation: Operation, inputs: Sequence[Tensor]) -> Value | None:
         if not any(type(tensor.array) is Value for tensor in inputs):
             return None
-        return self.add(operation, *map(self.value, inputs))
+        values = list(map(self.value, inputs))
+        # A shared matrix is never absent by itself, and must stay one for the tiles.
+        if operation is SELECT and values[0].size == 1 and is_view_of(values[1], self.shared):
+            return values[1]
+        return self.add(operation, *values)
 
     def value(self, tensor: Tensor) -> Value:
         if type(tensor.array) is Value:
@@ -50,20 +68,26 @@ def needing_gradients(step: Step, inputs: set[Value]) -> set[Value]:
 
 
 class BackwardStep(NamedTuple):
-    """Gradients by position: those that arrive at a step's outputs, and those of its inputs."""
+    """Gradients by position: those that arrive at a step's outputs, and those of its inputs.
+
+    A part of the state may have no gradient at some steps, or in some rows. If that matters, the
+    loop also carries a mask for it: `present` has the arriving mask and the leaving one.
+    """
 
     ys: dict[int, Value]
     new_state: dict[int, Value]
     xs: dict[int, Value]
     state: dict[int, Value]
     consts: dict[int, Value]
-    inner: Collection[Value] = ()  # the gradients on the way
+    present: dict[int, tuple[Value, Value]]
+    inner: Collection[Value]  # the gradients on the way
 
     def arriving(self) -> list[Value]:
-        return [*self.ys.values(), *self.new_state.values()]
+        return [*self.ys.values(), *self.new_state.values(), *[a for a, _ in self.present.values()]]
 
     def leaving(self) -> list[Value]:
-        return [*self.xs.values(), *self.state.values(), *self.consts.values()]
+        masks = [mask for _, mask in self.present.values()]
+        return [*self.xs.values(), *self.state.values(), *self.consts.values(), *masks]
 
 
 class _Gradients(Observer):
@@ -82,25 +106,57 @@ def differentiate(
     tensors = {v: wrap(v, Variable(v, None, v in needing)) for v in graph.inputs}
     d_ys = {n: tape.input(step.ys[n].type) for n in ys}
     d_new = {n: tape.input(step.state[n].type) for n in final}
+    masks: dict[int, Value] = {}
     inner = _Gradients(tape)
-    with override(trace=tape, recording=True, observers=(inner,), source=None, scope=None):
-        outputs = evaluate(graph, list(tensors.values()))
-        targets = {tensors[value].variable() for value in graph.inputs if value in needing}
+    with override(recording=True, observers=(tape, inner), source=None, scope=None):
+        outputs = [each.variable() for each in evaluate(graph, list(tensors.values()))]
+        variables = {value: tensors[value].variable() for value in graph.inputs if value in needing}
         while True:
-            seeds = [*d_ys.items(), *[(len(step.ys) + n, seed) for n, seed in d_new.items()]]
-            found = propagate([(outputs[n].variable(), wrap(seed)) for n, seed in seeds], targets)
+            seeds: list[Any] = [(outputs[n], wrap(seed)) for n, seed in d_ys.items()]
+            for n, seed in d_new.items():
+                grad = Masked(wrap(seed), wrap(masks[n])) if n in masks else wrap(seed)
+                seeds.append((outputs[len(step.ys) + n], grad))
+            found = propagate(seeds, set(variables.values()), partial=True)
             xs, state, consts = (
-                {
-                    n: tape.value(found[tensors[value].variable()])
-                    for n, value in enumerate(part)
-                    if value in needing and tensors[value].variable() in found
-                }
+                {n: found[variables[v]] for n, v in enumerate(part) if variables.get(v) in found}
                 for part in (step.xs, step.state, step.consts)
             )
             # A gradient that leaves through the state arrives at the step before.
-            missing = [n for n in state if n not in d_new]
-            if not missing:
+            before = dict(masks)
+            for n in {*d_new, *state}:
+                shapes = [masks[n].shape if n in masks else (1,) * step.state[n].ndim]
+                leaving = state.get(n)
+                if type(leaving) is Masked:
+                    shapes.append(leaving.present.shape)
+                shape = np.broadcast_shapes(*shapes)
+                is_everywhere = n in d_new and n not in masks and isinstance(leaving, Tensor)
+                if not is_everywhere and (n not in masks or masks[n].shape != shape):
+                    masks[n] = tape.input((shape, np.dtype(bool)))
+                if n not in d_new:
+                    d_new[n] = tape.input(step.state[n].type)
+            if masks == before:
                 break
-            d_new |= {n: tape.input(step.state[n].type) for n in missing}
+        present = {n: (mask, _leaving_mask(state.get(n), mask, tape)) for n, mask in masks.items()}
+    xs, state, consts = (
+        {n: tape.value(plain(grad)) for n, grad in part.items()} for part in (xs, state, consts)
+    )
     state = {n: state.get(n) or tape.literal(0, seed.type) for n, seed in d_new.items()}
-    return BackwardStep(d_ys, d_new, xs, state, consts, inner.found)
+    backward = BackwardStep(d_ys, d_new, xs, state, consts, present, inner.found)
+    return _with_needed_masks(step, backward, tape) if present else backward
+
+
+def _leaving_mask(grad: Any, like: Value, tape: Tape) -> Value:
+    if type(grad) is not Masked:
+        return tape.literal(grad is not None, like.type)
+    return tape.add(BroadcastTo(like.shape), tape.value(grad.present))
+
+
+def _with_needed_masks(step: Step, backward: BackwardStep, tape: Tape) -> BackwardStep:
+    """A gradient that is added to the output's at once, as in an LSTM, needs no mask."""
+    needed: dict[int, tuple[Value, Value]] = {}
+    while True:
+        read = set(Graph(step.graph().inputs, backward._replace(present=needed).leaving()).nodes)
+        more = {n: pair for n, pair in backward.present.items() if pair[0] in read}
+        if more == needed:
+            return backward._replace(present=needed)
+        needed = more

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
@@ -14,7 +14,6 @@ from tinygrad_seq.compiler.kernels import buffers_of
 from tinygrad_seq.compiler.layout import Carry, Header, Job, Layout, kernels_of
 from tinygrad_seq.compiler.stages import Phases, Stage
 from tinygrad_seq.compiler.views import Buffer, Space
-from tinygrad_seq.native import subnormals
 from tinygrad_seq.native.ir import Function, Variable
 from tinygrad_seq.native.memory import ALIGNMENT, DATA_FIELD, NDIM_FIELD, STRIDES_FIELD
 from tinygrad_seq.native.values import INT, INT32, POINTER, Register
@@ -99,10 +98,7 @@ class JobEmitter:
             code.copy_bytes(own, caller, size)
             if loop.is_backward:  # a short row joins in at an odd or an even step
                 code.copy_bytes(own + loop.layout.state, caller, size)
-        with (
-            subnormals.flushed(code) if loop.is_backward else nullcontext(),
-            self._windows() as (start, stop),
-        ):
+        with self._windows() as (start, stop):
             self._stages(loop.phases.before, self._records(start, stop, start))
             with code.loop(0, stop - start) as count:
                 step = stop - 1 - count if loop.is_backward else start + count
@@ -166,8 +162,7 @@ class JobEmitter:
                 self._row_by_row(stage, records)
             else:
                 origin = partial(self._origin, records)
-                layout, flushes = self.loop.layout, self.loop.is_backward
-                emit_product(self.code, stage, self.header, layout, records.size, origin, flushes)
+                emit_product(self.code, stage, self.header, self.loop.layout, records.size, origin)
 
     def _row_by_row(self, nests: list[Nest], records: Records) -> None:
         code = self.code

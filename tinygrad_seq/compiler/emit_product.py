@@ -5,15 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from tinygrad_seq.compiler.kernels import Product, ProductSum
 from tinygrad_seq.compiler.layout import Header, Layout
 from tinygrad_seq.compiler.views import Buffer, View
-from tinygrad_seq.native import product, subnormals, threads, tiles
-from tinygrad_seq.native.ir import Function, Module
+from tinygrad_seq.native import product, threads, tiles
+from tinygrad_seq.native.ir import Function
 from tinygrad_seq.native.target import Target
-from tinygrad_seq.native.values import INT, POINTER, Register
+from tinygrad_seq.native.values import POINTER, Register
 
 _SHARED_FROM = 1 << 15  # elements in a matrix, for one product to be worth splitting across threads
 
@@ -28,12 +26,8 @@ def emit_product(
     layout: Layout,
     records: Register,
     origin: Callable[[Buffer], tuple[Register, int]],
-    flushes: bool,
 ) -> None:
-    """A tile steps from record to record, or through one record's rows, whichever are more.
-
-    `flushes` says that the calling code flushes subnormal results to zero.
-    """
+    """A tile steps from record to record, or through one record's rows, whichever are more."""
     own_rows = kernel.left.shape[0]
     within = code.integer(own_rows) > records
 
@@ -64,21 +58,8 @@ def emit_product(
         else:  # with one job and several threads, the threads share the columns
             parts = header.threads // header.jobs
             table = code.table(arguments._replace(column_parts=parts))
-            if flushes:
-                task = code.pointer_to(_flushing(code.module, matrix.dtype))
-            else:
-                task = code.constant(POINTER, multiply)
+            task = code.constant(POINTER, multiply)
             code.call(threads.fork_join_address(), [header.mailboxes, task, table, parts])
-
-
-def _flushing(module: Module, dtype: np.dtype) -> Function:
-    """The product as a task that flushes. Its result must not depend on which thread takes it."""
-    name = f"flushing_multiply_{dtype}"
-    if name not in module.functions:
-        code = module.function(name, POINTER, INT)
-        with subnormals.flushed(code):
-            code.call(product.routines(dtype).multiply, code.parameters)
-    return module.functions[name]
 
 
 def _times_matrix(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, fields, is_dataclass
@@ -11,10 +12,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tinygrad_seq.autograd.operation import Operation, Shape
-from tinygrad_seq.autograd.place import Scope, Source
-from tinygrad_seq.autograd.placeholder import Placeholder
-from tinygrad_seq.ops.gradient_flow import Identity
+from tinygrad_seq.autograd.mode import thread
+from tinygrad_seq.autograd.operation import Operation, Shape, apply
+from tinygrad_seq.autograd.place import MovedScopes, Scope, Source
+from tinygrad_seq.autograd.tensor import Tensor
 
 ValueType = tuple[Shape, np.dtype]
 
@@ -24,24 +25,41 @@ _LINEAR_IN_FIRST_INPUT = {
 }
 
 
-class Value(Placeholder):
+class Value:
     """An input of a graph, or the result of an operation. Values are numbered as they are made."""
 
-    __slots__ = ("index", "inputs", "name", "operation", "scope", "source", "type")
+    __slots__ = (
+        "dtype",
+        "index",
+        "inputs",
+        "name",
+        "operation",
+        "scope",
+        "shape",
+        "source",
+        "type",
+    )
 
     scope: Scope | None
     source: Source | None
 
     def __init__(
-        self, trace: Any, index: int, type: ValueType, operation: Any, inputs: Sequence[Value]
+        self, index: int, type: ValueType, operation: Any, inputs: Sequence[Value]
     ) -> None:
-        self.trace = trace
         self.index = index
         self.type = type
         self.shape, self.dtype = type
         self.operation = operation
         self.inputs = inputs
         self.name: str | None = None
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
 
 @dataclass(unsafe_hash=True, slots=True)
@@ -60,28 +78,6 @@ class Literal(Operation):
     def forward(self) -> Any:
         return np.broadcast_to(self.dtype.type(self.number), self.shape)
 
-
-@dataclass(unsafe_hash=True, slots=True)
-class Apart(Identity):
-    """Keeps the operation that reads it from being merged with an equal one.
-
-    Merged operations add up their gradients first, and only a linear rule does not mind that.
-    """
-
-    number: int
-
-
-class Tied(Identity):
-    """A gradient that a rule made without looking at the arriving one, which is the second input.
-
-    It still exists only if that one does, and the passes tell so from the graph's links.
-    """
-
-    def forward(self, x: Any, *arriving: Any) -> Any:
-        return x
-
-
-TIED = Tied()
 
 _types: dict[tuple[Any, ...], ValueType] = {}
 
@@ -224,13 +220,13 @@ class Builder:
         self.made: dict[tuple[Any, ...], Value] = {}
 
     def input(self, type: ValueType) -> Value:
-        return Value(self, next(self.numbers), type, None, ())
+        return Value(next(self.numbers), type, None, ())
 
     def add(self, operation: Operation, *inputs: Value) -> Value:
         key = (operation, *inputs)
         if key not in self.made:
             type = result_type(operation, inputs)
-            self.made[key] = Value(self, next(self.numbers), type, operation, inputs)
+            self.made[key] = Value(next(self.numbers), type, operation, inputs)
         return self.made[key]
 
     def literal(self, number: Any, type: ValueType) -> Value:
@@ -253,4 +249,22 @@ def evaluate(graph: Graph, arguments: Sequence[Any]) -> list[Any]:
     known = dict(zip(graph.inputs, arguments, strict=True))
     for node in graph.nodes:
         known[node] = node.operation(*[known[value] for value in node.inputs])
+    return [known[value] for value in graph.outputs]
+
+
+def replay(graph: Graph, arguments: list[Tensor]) -> list[Tensor]:
+    """Apply a traced graph's operations again, under their own lines, names and modules."""
+    if graph.outputs == graph.inputs:
+        return arguments
+    mode = thread.mode
+    source, scope = mode.source, mode.scope
+    scopes, known = MovedScopes(None, scope), dict(zip(graph.inputs, arguments, strict=True))
+    try:
+        for node in graph.nodes:
+            mode.source, mode.scope = node.source or source, scopes[node.scope]
+            known[node] = apply(node.operation, [known[value] for value in node.inputs])
+            if node.name is not None:
+                known[node].named(node.name)
+    finally:
+        mode.source, mode.scope = source, scope
     return [known[value] for value in graph.outputs]

@@ -8,13 +8,14 @@ NumPy computes float16 the same way. Gradients stay in float32 until they leave 
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from tinygrad_seq.compiler.costs import element_cost
+from tinygrad_seq.compiler.custom_gradient import CustomGradient
 from tinygrad_seq.compiler.graph import Builder, Graph
-from tinygrad_seq.compiler.trace import CustomGradient
 from tinygrad_seq.ops.convert import Cast, Elementwise
 from tinygrad_seq.ops.random import Uniform
 
@@ -59,8 +60,7 @@ def without_halves(graph: Graph, builder: Builder) -> Graph:
     for node in graph.nodes:
         operation = node.operation
         if isinstance(operation, CustomGradient):
-            rule = without_halves(operation.rule, Builder())
-            operation = CustomGradient(operation.kind, operation.arity, rule, operation.positions)
+            operation = replace(operation, rule=without_halves(operation.rule, Builder()))
         elif operation == Cast(HALF):
             operation = Cast(SINGLE)
         elif operation == Uniform(HALF):

@@ -15,10 +15,10 @@ from typing import Any
 import numpy as np
 
 from tinygrad_seq.autograd.operation import Operation, Shape
+from tinygrad_seq.compiler.custom_gradient import CustomGradient
 from tinygrad_seq.compiler.elementwise import ELEMENTWISE
 from tinygrad_seq.compiler.graph import Graph, Value
 from tinygrad_seq.compiler.kernels import Kernel, Product, ProductSum, Statement, without_dead
-from tinygrad_seq.compiler.trace import CustomGradient
 from tinygrad_seq.compiler.views import Buffer, Lookup, Space, View, temporary
 from tinygrad_seq.ops.arithmetic import ADD, MULTIPLY
 from tinygrad_seq.ops.gathering import ScatterAdd
@@ -29,6 +29,7 @@ from tinygrad_seq.ops.shape import Reshape, Transpose
 from tinygrad_seq.ops.slicing import Assemble
 
 MAX_MATRICES = 64  # in a stack of shared matrices that each get a tiled product
+_LONG_SUM = 4096  # past this many terms, float32 sums are kept in float64
 _INDEX = np.dtype(np.int64)
 _EVENLY_SPACED = (Space.TEMPORARY, Space.TAPE, Space.STATE)  # so a tile can step from row to row
 
@@ -182,9 +183,9 @@ class _Lowering:
 
     # Sums
 
-    def from_zero(self, node: Value) -> View:
+    def from_zero(self, node: Value, dtype: np.dtype | None = None) -> View:
         """Compute `node` by adding its terms to zeros."""
-        result = self.filled(0, node.shape, node.dtype)
+        result = self.filled(0, node.shape, node.dtype if dtype is None else dtype)
         for target, term in self._add_or_split(result, node):
             self._add(target, term)
         return result
@@ -208,6 +209,9 @@ class _Lowering:
     def _add_or_split(self, target: View, node: Value) -> list[tuple[View, Value]]:
         """Add `node` to `target`, or return the simpler additions that amount to that."""
         inputs = node.inputs
+        if target.dtype == np.float32 and _terms_in_turn(node, target) > _LONG_SUM:
+            self.emit(target, None, self.from_zero(node, np.dtype(np.float64)), combine=ADD)
+            return []
         match node.operation:
             case Sum(axes):
                 shape = inputs[0].shape
@@ -252,6 +256,19 @@ class _Lowering:
             right.spread(shape, [*outer, inner, column]),
         )
         self.emit(target.spread(shape, [*outer, row, column]), MULTIPLY, *factors, combine=ADD)
+
+
+def _terms_in_turn(node: Value, target: View) -> int:
+    """How many terms a loop would add, one after another, to an element of `target`."""
+    match node.operation:
+        case Sum(axes):  # the nest itself keeps a long last axis in float64
+            *outer, _ = node.inputs[0].shape or (1,)
+            return math.prod(size for axis, size in enumerate(outer) if axis in axes)
+        case ScatterAdd(aligned):
+            return math.prod(node.inputs[1].shape[aligned:])
+        case Matmul() if target.buffer.space is not Space.SUM:  # tiles add in blocks
+            return node.inputs[0].shape[-1]
+    return 1
 
 
 def _is_for_tile(matrix: View, node: Value) -> bool:

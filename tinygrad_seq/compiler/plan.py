@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
-from tinygrad_seq.compiler.absence import FLAG, with_flags
+import numpy as np
+
 from tinygrad_seq.compiler.arrangement import Arrangement
 from tinygrad_seq.compiler.differentiate import BackwardStep, Tape, differentiate, needing_gradients
 from tinygrad_seq.compiler.graph import Step, Value
@@ -17,11 +17,13 @@ from tinygrad_seq.compiler.program import Ports, Program
 from tinygrad_seq.compiler.rows import Rows, find_rows
 from tinygrad_seq.compiler.saving import choose_saved
 from tinygrad_seq.compiler.schedule import Work
-from tinygrad_seq.compiler.trace import Traced
 from tinygrad_seq.compiler.views import Buffer, Space, temporary
 from tinygrad_seq.errors import CompileError
+from tinygrad_seq.native.cache import Recent
 from tinygrad_seq.native.lock import compiling
 from tinygrad_seq.native.target import supports
+from tinygrad_seq.ops.arithmetic import ABS
+from tinygrad_seq.ops.selection import LESS, WHERE
 
 CACHED_STEPS = 128
 
@@ -55,6 +57,7 @@ class Plan:
     def _differentiate(self, outputs: tuple[int, ...]) -> BackwardStep:
         count = len(self.step.ys)
         ys, final = [n for n in outputs if n < count], [n - count for n in outputs if n >= count]
+        self.tape.shared = self.shared
         return differentiate(self.step, self.needing, ys, final, self.tape)
 
     def _ports(self, on_ys: Callable[[Ports, Space, Value], None]) -> Ports:
@@ -76,8 +79,7 @@ class Plan:
         """The backward loop for a loss that reads these of the ys and the final state."""
         if outputs not in self._backwards:
             with compiling:
-                final = [n - len(self.step.ys) for n in outputs if n >= len(self.step.ys)]
-                gradients = with_flags(self.step, self._differentiate(outputs), final, self.tape)
+                gradients = self._differentiate(outputs)
                 ports = self._ports(Ports.read)
                 for arriving in gradients.ys.values():
                     ports.read(Space.STEP, arriving)
@@ -87,11 +89,23 @@ class Plan:
                     is_per_row = self.const_spaces[n] is Space.ROW
                     ports.write(Space.ROW if is_per_row else Space.SUM, leaving)
                 for n, arriving in gradients.new_state.items():
-                    ports.carry(arriving, gradients.state[n])
+                    ports.carry(arriving, _vanishing(gradients.state[n], self.tape))
+                for masks in gradients.present.values():
+                    ports.carry(*masks)
                 ports.sources |= self.saved
                 program = self._compile(ports, list(gradients.new_state.values()), is_backward=True)
                 self._backwards[outputs] = gradients, program
         return self._backwards[outputs]
+
+
+def _vanishing(gradient: Value, tape: Tape) -> Value:
+    """`gradient`, or zero once it is too small for any float to make much of.
+
+    Rounding would keep it subnormal for ever, and many processors are very slow on such numbers.
+    """
+    least = tape.literal(np.finfo(gradient.dtype).tiny / 16, ((), gradient.dtype))
+    has_vanished = tape.add(LESS, tape.add(ABS, gradient), least)
+    return tape.add(WHERE, has_vanished, tape.literal(0, least.type), gradient)
 
 
 class Compiled(NamedTuple):
@@ -100,47 +114,24 @@ class Compiled(NamedTuple):
     plan: Plan
     rows: Rows
     xs: list[Arrangement]
-    state: list[Arrangement]  # the parts, then a flag for each, which only backward may carry
+    state: list[Arrangement]
     ys: list[Arrangement]
     consts: list[Arrangement]
     has_halves: bool  # if so, the loops take and give float32 in place of float16
 
 
-class Recent:
-    """A cache that forgets what has gone unused the longest. An entry in use lives on."""
-
-    def __init__(self, size: int) -> None:
-        self.size = size
-        self.entries: dict[Hashable, list[Any]] = {}  # a value, and when it was last used
-        self.clock = itertools.count()
-
-    def get(self, key: Hashable) -> Any:
-        entry = self.entries.get(key)  # keys are large, so this hashes one only once
-        if entry is None:
-            return None
-        entry[1] = next(self.clock)
-        return entry[0]
-
-    def put(self, key: Hashable, value: Any) -> Any:
-        with compiling:
-            self.entries[key] = [value, next(self.clock)]
-            if len(self.entries) > self.size:
-                del self.entries[min(self.entries.items(), key=lambda item: item[1][1])[0]]
-        return value
-
-
 _plans = Recent(CACHED_STEPS)
 
 
-def compile_step(traced: Traced, wanted: list[bool], whole: bool = False) -> Compiled:
+def compile_step(step: Step, wanted: list[bool], whole: bool = False) -> Compiled:
     """Compile a traced step. `wanted` says which of its inputs need gradients."""
-    for value in [*(graph := traced.step.graph()).inputs, *graph.nodes]:
+    for value in [*(graph := step.graph()).inputs, *graph.nodes]:
         if not supports(value.dtype):
             raise CompileError(
                 f"the step computes in {value.dtype}.\nTo compile it, use float32 or float64."
             )
     tape = Tape()
-    step, rows = find_rows(traced.step, tape, whole)
+    step, rows = find_rows(step, tape, whole)
     if has_halves := uses_halves(step.graph()):
         step = step.with_graph(without_halves(step.graph(), tape))
     varying = len(step.xs) + len(step.state)
@@ -155,7 +146,6 @@ def compile_step(traced: Traced, wanted: list[bool], whole: bool = False) -> Com
             plan = _plans.put(key, Plan(step, per_row, inputs, tape))
     parts = (step.xs, rows.xs), (step.state, rows.state), (step.ys, rows.ys)
     xs, state, ys = ([Arrangement(v, axis, rows.size) for v, axis in zip(*part)] for part in parts)
-    state += [Arrangement(tape.input(FLAG), None, rows.size)] * len(state)
     consts = [
         Arrangement(v, axis, 1 if axis is None else rows.size)
         for v, (_, axis) in zip(step.consts, rows.consts)

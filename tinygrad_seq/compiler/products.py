@@ -30,13 +30,18 @@ class AddProduct(Operation):
 ADD_PRODUCT = AddProduct()
 
 
+def is_view_of(value: Value, sources: Collection[Value]) -> bool:
+    """Whether a value is one of `sources`, but for slicing and transposing."""
+    while isinstance(value.operation, (Slice, Transpose)):
+        value = value.inputs[0]
+    return value in sources
+
+
 def _has_shared_matrix(value: Value, shared: Collection[Value]) -> bool:
     if value.operation is not MATMUL or value.dtype.kind != "f":
         return False
     matrix = value.inputs[1]
-    while isinstance(matrix.operation, (Slice, Transpose)):
-        matrix = matrix.inputs[0]
-    return matrix in shared and value.inputs[1].ndim == 2 and min(value.inputs[1].shape) > 1
+    return is_view_of(matrix, shared) and matrix.ndim == 2 and min(matrix.shape) > 1
 
 
 def split_concatenations(graph: Graph, shared: Collection[Value], builder: Builder) -> Graph:

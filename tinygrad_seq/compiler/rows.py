@@ -19,10 +19,10 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tinygrad_seq.autograd.operation import Operation, Shape
-from tinygrad_seq.compiler.graph import Apart, Builder, Graph, Step, Value, ValueType
-from tinygrad_seq.compiler.trace import CustomGradient
+from tinygrad_seq.compiler.custom_gradient import CustomGradient
+from tinygrad_seq.compiler.graph import Builder, Graph, Literal, Step, Value, ValueType
 from tinygrad_seq.ops.gathering import Gather
-from tinygrad_seq.ops.gradient_flow import CLIP_GRADIENT
+from tinygrad_seq.ops.gradient_flow import ClipGradient
 from tinygrad_seq.ops.products import Matmul
 from tinygrad_seq.ops.reductions import Cumsum, Reduction
 from tinygrad_seq.ops.shape import BroadcastTo, Reshape, Transpose
@@ -49,11 +49,9 @@ def _aligned(position: int, shape: Shape, out: Shape) -> list[Link]:
     return [(position, a, a + shift) for a, size in enumerate(shape) if size == out[a + shift]]
 
 
-def _links(node: Value) -> list[Link]:
-    """The axes along which `node` treats each position by itself."""
-    operation, out = node.operation, node.shape
-    shapes = [each.shape for each in node.inputs]
-    first = shapes[0]
+def axis_links(operation: Operation, shapes: list[Shape], out: Shape) -> list[Link]:
+    """The axes along which an operation treats each position by itself."""
+    first = shapes[0] if shapes else ()
     if operation.elementwise or isinstance(operation, BroadcastTo):
         return [link for n, shape in enumerate(shapes) for link in _aligned(n, shape, out)]
     match operation:
@@ -129,12 +127,12 @@ class _Axes:
             if isinstance(node.operation, CustomGradient):
                 self._follow_rule(node, uses)
                 continue
-            links = _links(node)
+            links = axis_links(node.operation, [each.shape for each in node.inputs], node.shape)
             for position, axis, out_axis in links:
                 self.join((uses[position], axis), (node, out_axis))
             free: set[Hashable] = {(uses[position], axis) for position, axis, _ in links}
             free |= {(node, axis) for _, _, axis in links}
-            ends = uses if isinstance(node.operation, BroadcastTo) else [*uses, node]
+            ends = uses if isinstance(node.operation, (BroadcastTo, Literal)) else [*uses, node]
             axes = [(end, axis) for end in ends for axis in range(len(self.shapes[end]))]
             self.blocked += [(axis, node) for axis in axes if axis not in free]
 
@@ -152,7 +150,7 @@ class _Axes:
                 self.join_all(node, gradient)
 
 
-def _batch_axes(step: Step, size: int) -> tuple[dict[Hashable, int], str | None]:
+def batch_axes(step: Step, size: int) -> tuple[dict[Hashable, int], str | None]:
     """The batch axis of each value and each use of a const; or else, what stands in the way."""
     axes = _Axes(step.consts)
     axes.follow(step.graph())
@@ -182,7 +180,7 @@ def _needs_total_gradient(node: Value, batched: Container[Hashable]) -> bool:
         rule = node.operation.rule
         is_shared = any(value not in batched for value in (node, *rule.outputs))
         return is_shared and not rule.is_linear_in(rule.inputs[0])
-    return node.operation is CLIP_GRADIENT and node not in batched
+    return isinstance(node.operation, ClipGradient) and node not in batched
 
 
 def _for_one_row(shape: Shape, axis: Axis) -> Shape:
@@ -197,7 +195,7 @@ def _resized(node: Value, axes: dict[Hashable, int], input_axis: Axis) -> Operat
 
     operation, shape = node.operation, _for_one_row(node.shape, axes.get(node))
     match operation:
-        case Reshape() | BroadcastTo():
+        case Reshape() | BroadcastTo() | Literal():
             return replace(operation, shape=shape)
         case Slice(window):
             return Slice(window_for_one_row(window, input_axis))
@@ -205,7 +203,7 @@ def _resized(node: Value, axes: dict[Hashable, int], input_axis: Axis) -> Operat
             return Assemble(shape, tuple(window_for_one_row(w, axes.get(node)) for w in windows))
         case CustomGradient():
             rule, _ = _one_row(operation.rule, [], axes, Builder())
-            return CustomGradient(operation.kind, operation.arity, rule, operation.positions)
+            return replace(operation, rule=rule)
     return operation
 
 
@@ -219,7 +217,7 @@ def _one_row(
     new = {v: builder.input(row_type(v, axes.get(v))) for v in graph.inputs if v not in number}
     inputs = list(new.values())
     new_consts: dict[tuple[int, Axis], Value] = {}
-    for order, node in enumerate(graph.nodes):
+    for node in graph.nodes:
         operands = []
         for position, value in enumerate(node.inputs):
             if value in number:
@@ -229,9 +227,8 @@ def _one_row(
                 operands.append(new_consts[use])
             else:
                 operands.append(new[value])
-        if node.operation is CLIP_GRADIENT or isinstance(node.operation, CustomGradient):
-            operands[0] = builder.add(Apart(order), operands[0])
-        input_axis = axes.get((node, 0) if node.inputs[0] in number else node.inputs[0])
+        first = node.inputs[0] if node.inputs else None
+        input_axis = axes.get((node, 0) if first in number else first)
         new[node] = builder.add(_resized(node, axes, input_axis), *operands)
     return Graph(inputs, [new[value] for value in graph.outputs]), new_consts
 
@@ -242,7 +239,7 @@ def find_rows(step: Step, builder: Builder, whole: bool = False) -> tuple[Step, 
     axes: dict[Hashable, int] = {}
     obstacle = None
     if size > 1 and not whole:
-        axes, obstacle = _batch_axes(step, size)
+        axes, obstacle = batch_axes(step, size)
     elif size == 0:
         obstacle = "the batch is empty"
     graph, consts = _one_row(step.graph(), step.consts, axes, builder)

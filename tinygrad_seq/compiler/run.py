@@ -97,6 +97,10 @@ class Run:
                 arrays.append(np.zeros(each.shape, each.dtype))
             else:
                 arrays.append(memory.copy(each.gradient_inward(final), each.dtype))
+        for n, (mask, _) in gradients.present.items():
+            arrays.append(
+                np.full((compiled.rows.size, *mask.shape), len(compiled.ys) + n in arriving)
+            )
 
         self._run_backward(Launch(program, self.schedule, arrays))
 
@@ -109,8 +113,7 @@ class Run:
             gradient = gradient if each.is_plain else each.outward(gradient)
             found[at] = gradient if found[at] is None else found[at] + gradient  # in several roles
         for n, gradient in zip(gradients.state, written):
-            if n < parts:  # the rest are flags
-                found[len(compiled.xs) + n] = compiled.state[n].gradient_outward(gradient)
+            found[len(compiled.xs) + n] = compiled.state[n].gradient_outward(gradient)
         return found
 
     def _run_backward(self, launch: Launch) -> None:

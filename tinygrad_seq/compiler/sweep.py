@@ -17,11 +17,11 @@ from tinygrad_seq.autograd.mode import override
 from tinygrad_seq.autograd.nodes import Variable as Unkept
 from tinygrad_seq.autograd.tensor import wrap
 from tinygrad_seq.compiler.costs import LIBRARY_CALL, element_cost
+from tinygrad_seq.compiler.differentiate import Tape
 from tinygrad_seq.compiler.elementwise import ELEMENTWISE, compute
-from tinygrad_seq.compiler.graph import Graph, Value
-from tinygrad_seq.compiler.plan import Recent
-from tinygrad_seq.compiler.trace import Traced, trace_step
+from tinygrad_seq.compiler.graph import Graph, Literal, Value
 from tinygrad_seq.native import memory, threads, tiles
+from tinygrad_seq.native.cache import Recent
 from tinygrad_seq.native.ir import Function, Module, Variable
 from tinygrad_seq.native.jit import MachineCode
 from tinygrad_seq.native.target import Target, host
@@ -52,29 +52,32 @@ class Division(NamedTuple):
 
 
 class Sweep:
-    def __init__(self, traced: Traced, reaches: Sequence[Reach], summed: bool) -> None:
-        graph = traced.step.graph()
+    def __init__(self, graph: Graph, reaches: Sequence[Reach], summed: bool) -> None:
         self.dtypes = [each.dtype for each in graph.outputs]
-        self.operations = len(graph.nodes)
-        self.code = MachineCode(str(emit_sweep(traced, reaches, summed, host())))
+        self.operations = len(_computed(graph))
+        self.code = MachineCode(str(emit_sweep(graph, reaches, summed, host())))
         self.entry = self.code.function("run", 2)
+
+
+def _computed(graph: Graph) -> list[Value]:
+    return [node for node in graph.nodes if not isinstance(node.operation, Literal)]
 
 
 def _suits(graph: Graph, reaches: Sequence[Reach]) -> bool:
     """Whether each result is a new array of the full size, and quicker to make here."""
     full = graph.dependents(v for v, reach in zip(graph.inputs, reaches) if reach is Reach.ELEMENT)
-    for node in graph.nodes:
+    for node in _computed(graph):
         if node.operation.name not in ELEMENTWISE or element_cost(node.operation) >= LIBRARY_CALL:
             return False
     kinds = {each.dtype.char for each in graph.inputs + graph.nodes}
     return full.issuperset(graph.outputs) and kinds <= set("fd?") and kinds != {"?"}
 
 
-def emit_sweep(traced: Traced, reaches: Sequence[Reach], summed: bool, target: Target) -> Module:
+def emit_sweep(graph: Graph, reaches: Sequence[Reach], summed: bool, target: Target) -> Module:
     """A module with the function `run(table, mailboxes)`."""
     module = Module(target)
     part = module.function("part", POINTER, INT)
-    _emit_part(part, traced, reaches, summed)
+    _emit_part(part, graph, reaches, summed)
     code = module.function("run", POINTER, POINTER)
     table, mailboxes = code.parameters
     parts = code.word(table, 2) * code.word(table, 3)
@@ -82,32 +85,34 @@ def emit_sweep(traced: Traced, reaches: Sequence[Reach], summed: bool, target: T
     return module
 
 
-def _emit_part(code: Function, traced: Traced, reaches: Sequence[Reach], summed: bool) -> None:
-    (table, part), step, graph = code.parameters, traced.step, traced.step.graph()
+def _emit_part(code: Function, graph: Graph, reaches: Sequence[Reach], summed: bool) -> None:
+    table, part = code.parameters
     fields = len(Division._fields)
     given = Division(*[code.word(table, n) for n in range(fields)])
-    addresses = [code.word(table, fields + n, POINTER) for n in range(len(step.xs + step.ys))]
+    count = len(graph.inputs + graph.outputs)
+    addresses = [code.word(table, fields + n, POINTER) for n in range(count)]
     sizes = [each.dtype.itemsize for each in graph.inputs if each.dtype.kind == "f"]
     lanes = code.module.target.vector_bytes // min(sizes, default=4)
 
     def vector(value: Value) -> Type:
         return Type.of(value.dtype, lanes)
 
-    known = {v: code.constant(vector(v), t.item()) for v, t in zip(step.consts, traced.consts)}
-    for value, reach, address in zip(step.xs, reaches, addresses):
+    literals = [node for node in graph.nodes if isinstance(node.operation, Literal)]
+    known = {each: code.constant(vector(each), each.operation.number) for each in literals}
+    for value, reach, address in zip(graph.inputs, reaches, addresses):
         if reach is Reach.ALL:
             known[value] = code.load(vector(value).times(0), address).splat(lanes)
     total = Variable(code.constant(Type.of(_DOUBLE, lanes), 0))
 
     def body(slab: Register, column: Register, mask: Register | None) -> None:
         position = slab * given.slab_size + column
-        for value, reach, address in zip(step.xs, reaches, addresses):
+        for value, reach, address in zip(graph.inputs, reaches, addresses):
             if reach >= Reach.COLUMN:
                 at = position if reach is Reach.ELEMENT else column
                 known[value] = code.load(vector(value), address + at * value.dtype.itemsize, mask)
-        for node in graph.nodes:
+        for node in _computed(graph):
             known[node] = compute(node.operation, *[known[each] for each in node.inputs])
-        for value, address in zip(step.ys, addresses[len(step.xs) :]):
+        for value, address in zip(graph.outputs, addresses[len(graph.inputs) :]):
             if summed:
                 term = known[value] if mask is None else mask.choose(known[value], 0)
                 total.value += term.to(total.type)
@@ -133,15 +138,13 @@ _sweeps = Recent(CACHED_FORMULAS)
 def _compile(
     formula: Formula, operands: Sequence[Any], reaches: Sequence[Reach], summed: bool
 ) -> Sweep | None:
-    def step(x: list[Any], _: Any) -> tuple[list[Any], list[Any]]:
-        result = formula(*x)
-        return list(result) if type(result) is tuple else [result], []
-
-    with override(recording=False, observers=(), journal=None, source=None, trace=None):
-        traced = trace_step(step, [wrap(np.zeros(1, each.dtype)) for each in operands], [])
-    graph = traced.step.graph()
+    tape = Tape()
+    inputs = [tape.input(((), each.dtype)) for each in operands]
+    with override(recording=False, observers=(tape,)):
+        result = formula(*map(wrap, inputs))
+    graph = Graph(inputs, list(map(tape.value, result if type(result) is tuple else [result])))
     has_work = summed or set(graph.outputs).isdisjoint(graph.inputs)
-    return Sweep(traced, reaches, summed) if has_work and _suits(graph, reaches) else None
+    return Sweep(graph, reaches, summed) if has_work and _suits(graph, reaches) else None
 
 
 def _reach(operand: Any, shape: tuple[int, ...]) -> Reach | None:

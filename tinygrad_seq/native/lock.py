@@ -18,6 +18,7 @@ def _lock_that_forks_wait_for() -> threading.RLock:
 
 # Held while llvmlite is imported, and while code is made or freed.
 compiling = _lock_that_forks_wait_for()
-# Held from reading a leaf's values or gradient to replacing them. That may compile, so this lock is
-# always taken first: a fork takes the two in reverse order of their making.
+# Held to change or to copy weights, gradients, running averages and rates, so that no thread loses
+# another's update or sees half of one. That may compile, so this lock is always taken first: a fork
+# takes the two in reverse order of their making.
 updating = _lock_that_forks_wait_for()

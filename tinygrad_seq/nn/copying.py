@@ -30,8 +30,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tinygrad_seq.autograd.tensor import Tensor
+from tinygrad_seq.native.lock import updating
 from tinygrad_seq.nn.module import Module
-from tinygrad_seq.saved_state import updating
 
 M = TypeVar("M", bound=Module)
 Objects = dict[int, Any]  # by id

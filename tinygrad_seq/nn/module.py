@@ -12,11 +12,12 @@ from tinygrad_seq import ops
 from tinygrad_seq.autograd.mode import thread
 from tinygrad_seq.autograd.place import Scope
 from tinygrad_seq.autograd.tensor import Tensor, wrap
+from tinygrad_seq.native.lock import updating
 from tinygrad_seq.nn import array_attributes
 from tinygrad_seq.nn.arguments import require_flags
 from tinygrad_seq.nn.assignments import SUSPECT, check_assignment
 from tinygrad_seq.nn.parameter import Parameter, is_parameter
-from tinygrad_seq.saved_state import Parameters, checked_arrays, require_dict, updating
+from tinygrad_seq.saved_state import Parameters, checked_arrays, require_dict
 
 
 class Unmatched(NamedTuple):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,6 @@ from tinygrad_seq.nn.module import parameter_dtype
 from tinygrad_seq.nn.sequence_layer import SequenceLayer, Step
 from tinygrad_seq.ops.random import private_stream
 from tinygrad_seq.scan.api import scan
-from tinygrad_seq.scan.reuse import Recordings, kept_in
 from tinygrad_seq.tree import describe, flatten, tree_map
 
 
@@ -32,8 +32,6 @@ class Recurrent(SequenceLayer):
 
     With `batch_first`, the input, the output, `mask` and `resets` are (batch, time, ...).
     """
-
-    __slots__ = ("_recordings",)  # apart from the attributes, which are the user's
 
     def __init__(self, cell: Cell, batch_first: bool = False) -> None:
         if not isinstance(cell, Cell):
@@ -45,7 +43,6 @@ class Recurrent(SequenceLayer):
         require_flags(self, batch_first=batch_first)
         self.cell = cell
         self.batch_first = batch_first
-        self._recordings = Recordings()
 
     def forward(
         self, xs: Any, state: Any = None, context: Any = None, **options: Any
@@ -93,7 +90,7 @@ class Recurrent(SequenceLayer):
             options["reset_state"] = cast(given, dtype)
 
         keywords = begun(cell, batch, context, dtype)
-        step = kept_in(getattr(self, "_recordings", None), cell._step, keywords)
+        step = functools.partial(cell._step, **keywords) if keywords else cell._step
         try:
             ys, state = scan(step, xs, state, **options)
         except (ValueError, TypeError) as error:

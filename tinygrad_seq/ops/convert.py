@@ -14,9 +14,8 @@ from typing import Any
 import numpy as np
 
 from tinygrad_seq import ops
-from tinygrad_seq.autograd.mode import thread
+from tinygrad_seq.autograd.mode import thread, varies
 from tinygrad_seq.autograd.operation import Operation, apply
-from tinygrad_seq.autograd.placeholder import Placeholder
 from tinygrad_seq.autograd.tensor import Tensor, WeakTensor, wrap
 from tinygrad_seq.native import memory
 
@@ -50,7 +49,7 @@ def astype(x: Any, dtype: Any) -> Tensor:
 
 def unchanged(x: Tensor) -> Tensor:
     """The result of an operation that had nothing to do: `x`, but outside the graph in no_grad."""
-    if thread.mode.recording or not (x.is_tracked() or isinstance(x.array, Placeholder)):
+    if thread.mode.recording or not (x.is_tracked() or varies(x)):
         return x
     return ops.copy(x)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_seq.autograd.backward import SparseGradient
+from tinygrad_seq.autograd.accumulation import SparseGradient
 from tinygrad_seq.autograd.mode import thread
 from tinygrad_seq.autograd.operation import Keeps, Operation, Shape, apply
 from tinygrad_seq.autograd.tensor import Tensor

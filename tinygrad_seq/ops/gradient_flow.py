@@ -32,7 +32,11 @@ class Detach(Elementwise):
         return x
 
 
+@dataclass(unsafe_hash=True, repr=False, slots=True)
 class ClipGradient(Elementwise):
+    # A trace numbers the calls. Equal operations are merged, which adds up their gradients first,
+    # and only a linear rule does not mind that.
+    site: int = 0
     name = "clip_gradient"
     keeps = Keeps.OTHER_INPUT
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from tinygrad_seq.autograd.mode import report_read, varies
 from tinygrad_seq.autograd.operation import Shape, apply
-from tinygrad_seq.autograd.placeholder import Placeholder
 from tinygrad_seq.autograd.tensor import Tensor, wrap
 from tinygrad_seq.ops.convert import as_tensor, unchanged
 from tinygrad_seq.ops.gathering import checked_index, gather
@@ -130,10 +130,8 @@ def _positions(part: Tensor, sizes: tuple[int, ...]) -> list[Tensor]:
     """An array of positions for each axis that `part` indexes."""
     if part.dtype.kind != "b":
         return [checked_index(part, sizes[0], True, "index")]
-    if isinstance(part.array, Placeholder):
-        part.array.refuse(
-            "indexes with a mask, so a shape depends on values", "use ts.where to keep the shape"
-        )
+    action = "indexes with a mask, so a shape depends on values"
+    report_read(part, action, "use ts.where to keep the shape")
     if part.shape != sizes:
         raise IndexError(f"expected a boolean index of shape {sizes}, but got {part.shape}")
     return [wrap(each.astype(np.int64)) for each in np.atleast_1d(part.numpy()).nonzero()]
@@ -165,6 +163,6 @@ def _counts_rows(index: Tensor, rows: int, shape: tuple[int, ...]) -> bool:
     return (
         shape[:1] == (rows,)
         and index.shape == (rows, *[1] * (len(shape) - 1))
-        and not isinstance(index.array, Placeholder)
+        and not varies(index)
         and np.array_equal(index.numpy().reshape(-1), np.arange(rows))
     )

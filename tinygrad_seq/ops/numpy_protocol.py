@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_seq import ops
-from tinygrad_seq.autograd.mode import thread
-from tinygrad_seq.autograd.placeholder import Placeholder
+from tinygrad_seq.autograd.mode import report_read, thread
 from tinygrad_seq.autograd.tensor import Tensor
 from tinygrad_seq.ops.convert import promote_all
 from tinygrad_seq.ops.slicing import REPEATING_MODES, numpy_pad, numpy_split
@@ -172,11 +171,8 @@ def _outside_graph(function: Any, name: str, args: Any, kwargs: dict[str, Any]) 
             f"np.{name} expected its tensors in a list or tuple; convert with list(...)"
         )
     for tensor in tensors:
-        if isinstance(tensor.array, Placeholder):
-            tensor.array.refuse(
-                f"calls np.{name}, which is not one of our operations",
-                "write it with ts operations",
-            )
+        action = f"calls np.{name}, which is not one of our operations"
+        report_read(tensor, action, "write it with ts operations")
     tracked = thread.mode.recording and any(tensor.is_tracked() for tensor in tensors)
     tracked = tracked and name not in _BLIND
     written = flatten([kwargs.get("out"), args[:1] if function.__name__ in _WRITING else None])[0]

@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_seq.autograd.mode import thread
+from tinygrad_seq.autograd.mode import report_effect, thread
 from tinygrad_seq.autograd.operation import Shape, apply
 from tinygrad_seq.autograd.tensor import Tensor, wrap
 from tinygrad_seq.ops.axes import broadcasts_to, integers
@@ -74,6 +74,12 @@ class Stream:
         start = _hash(np.uint64(seed), np.uint64(1))
         return _hash(start, np.arange(first, first + count, dtype=np.uint64))
 
+    def rewind(self, first: int, count: int) -> None:
+        """Take back `count` draws from number `first`, unless another thread has drawn since."""
+        with self.lock:
+            if self.draws == first + count:
+                self.draws = first
+
 
 class _Streams(threading.local):
     shared = Stream(int.from_bytes(os.urandom(8)))
@@ -97,10 +103,14 @@ if hasattr(os, "register_at_fork"):
 
 def current_stream() -> Stream:
     """The stream that this thread draws from."""
-    if thread.mode.trace is not None:
-        action = "makes initial weights, or reads or sets the random state"
-        thread.mode.trace.refuse(action, "do that before the scan")
+    report_effect("makes initial weights, or reads or sets the random state", "do that outside")
     return _streams.own or _Streams.shared
+
+
+def position_in_stream() -> tuple[Stream, int]:
+    """This thread's stream, and the number of its next draw."""
+    stream = _streams.own or _Streams.shared
+    return stream, stream.draws
 
 
 @contextmanager
@@ -134,8 +144,9 @@ def set_state(state: tuple[int, int]) -> None:
 
 def _unit(sizes: Shape, dtype: Any) -> Tensor:
     dtype = _floating(dtype)
-    trace = thread.mode.trace
-    key = wrap(current_stream().keys(1)[0]) if trace is None else trace.random_key()
+    key = wrap(position_in_stream()[0].keys(1)[0])
+    for observer in thread.mode.observers:
+        observer.on_draw(key)
     positions = np.arange(math.prod(sizes), dtype=np.uint64).reshape(sizes)
     return by_elements(lambda at: apply(Uniform(dtype), (key, at)), (wrap(positions),))
 

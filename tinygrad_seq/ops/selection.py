@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_seq.autograd.mode import override
+from tinygrad_seq.autograd.mode import override, varies
 from tinygrad_seq.autograd.operation import Keeps, apply
-from tinygrad_seq.autograd.placeholder import Placeholder
 from tinygrad_seq.autograd.tensor import Tensor
 from tinygrad_seq.ops.convert import Elementwise, as_tensor, promote, promote_all, unchanged
 
@@ -148,7 +147,7 @@ def as_mask(mask: Any, operation: str) -> Tensor:
             'in reduction="sum".'
         )
     mask = as_tensor(mask)
-    if mask.dtype.kind == "f" and not isinstance(mask.array, Placeholder):
+    if mask.dtype.kind == "f" and not varies(mask):
         values = mask.numpy()
         others = np.extract((values != 0) & (values != 1), values)
         if others.size:

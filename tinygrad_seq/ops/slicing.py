@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_seq.autograd.backward import SparseGradient
+from tinygrad_seq.autograd.accumulation import SparseGradient
 from tinygrad_seq.autograd.nodes import SMALL
 from tinygrad_seq.autograd.operation import Operation, Shape, apply
 from tinygrad_seq.autograd.tensor import Tensor

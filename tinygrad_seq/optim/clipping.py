@@ -10,9 +10,9 @@ import numpy as np
 
 from tinygrad_seq.autograd.tensor import Tensor, wrap
 from tinygrad_seq.native import memory
+from tinygrad_seq.native.lock import updating
 from tinygrad_seq.ops.sweeps import swept
 from tinygrad_seq.optim.optimizer import is_finite, tensor_list, widened
-from tinygrad_seq.saved_state import updating
 
 _SWEPT_FROM = 1 << 14  # elements
 _TINY = 1e-12  # below this norm, float32 squares may have underflowed

@@ -9,8 +9,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tinygrad_seq.autograd.tensor import Tensor
+from tinygrad_seq.native.lock import updating
 from tinygrad_seq.optim.optimizer import Optimizer
-from tinygrad_seq.saved_state import require_dict, require_names, updating
+from tinygrad_seq.saved_state import require_dict, require_names
 
 
 class LRScheduler:

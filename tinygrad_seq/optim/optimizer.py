@@ -9,13 +9,14 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from tinygrad_seq.autograd.mode import override, thread
+from tinygrad_seq.autograd.mode import override
 from tinygrad_seq.autograd.nodes import LARGE
 from tinygrad_seq.autograd.tensor import Tensor, wrap
+from tinygrad_seq.native.lock import updating
 from tinygrad_seq.ops.bulk import by_elements
 from tinygrad_seq.ops.sweeps import swept
 from tinygrad_seq.optim.order import are_the_same, in_order
-from tinygrad_seq.saved_state import checked_arrays, require_names, updating
+from tinygrad_seq.saved_state import checked_arrays, require_names
 
 # `rule(parameter, gradient, *state, **scalars)` returns `(parameter, *state)`. It is pure and
 # elementwise, works on arrays and on Tensors alike, and never branches on a scalar.
@@ -166,8 +167,6 @@ class Optimizer:
 
         If any gradient holds NaN or infinity, the step changes nothing, and warns.
         """
-        if thread.mode.trace is not None:
-            thread.mode.trace.refuse("steps an optimiser", "do that after the scan")
         loss = None
         if closure is not None:
             with override(recording=True):

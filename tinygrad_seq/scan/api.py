@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import warnings
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -13,18 +13,15 @@ from tinygrad_seq import ops
 from tinygrad_seq.autograd.function import Function
 from tinygrad_seq.autograd.mode import override, thread
 from tinygrad_seq.autograd.place import is_ours
-from tinygrad_seq.autograd.tensor import Tensor
 from tinygrad_seq.errors import CompileError, NotCompiledWarning
-from tinygrad_seq.native import target
+from tinygrad_seq.native import float_errors, target
 from tinygrad_seq.ops.random import private_stream
-from tinygrad_seq.scan.arguments import Scan, Step, checked
-from tinygrad_seq.scan.compiled import prepare, run_compiled
-from tinygrad_seq.scan.loop import run_loop, running_order
-from tinygrad_seq.scan.padding import Pair, first_state, repeated_inputs, require_batch_axis
-from tinygrad_seq.scan.purity import Snapshot
-from tinygrad_seq.scan.tracing import Spoiled, StepFailed
-
-T = TypeVar("T")
+from tinygrad_seq.scan.arguments import Scan, checked
+from tinygrad_seq.scan.compiled import run_compiled
+from tinygrad_seq.scan.first_steps import FirstSteps, Ready, from_earlier_call
+from tinygrad_seq.scan.loop import run_loop
+from tinygrad_seq.scan.padding import require_batch_axis
+from tinygrad_seq.scan.steps import Pair
 
 
 def scan(
@@ -62,65 +59,35 @@ def scan(
     call = checked(step, xs, state, steps, lengths, mask, resets, reset_state, reverse, checkpoint)
     if call.loop.length == 0 or not (call.loop.mask is None or call.loop.mask.any()):
         return call.results(*_without_steps(call))
-    prepared = attempt(lambda: prepare(call), call, compile)
-    if prepared is None:
-        return call.results(*run_loop(call.step, call.xs, call.state, call.loop))
-    return call.results(*run_compiled(*prepared))
+    return call.results(*run(call, compile, run_compiled))
 
 
-def attempt(compiling: Callable[[], T], call: Scan, compile: bool | None) -> T | None:
-    """The result of `compiling`, or None if `call.step` is to run in Python.
-
-    That step then gives the warning, if one is due.
-    """
-    mode = thread.mode
+def run(call: Scan, compile: bool | None, on_compiled: Callable[[Any, Any], Pair]) -> Pair:
+    """The plain loop's results, or what `on_compiled` makes of an operation and its inputs."""
     wanted = target.compiles_by_default() if compile is None else compile
-    # A scan inside a traced step is unrolled into that step. Observers need to see every step.
-    if not wanted or mode.trace is not None or mode.observers:
-        return None
-    try:
-        return compiling()
-    except CompileError as error:
-        if not compile and not isinstance(error, Spoiled):
-            call.step = _with_warning(call.step, str(error))
-            return None
-        if not isinstance(error, StepFailed):
-            raise
-        failure = error
-    xs, state, mask = call.xs, call.state, call.loop.mask
-    if mask is not None:
-        xs, state = repeated_inputs(xs, mask, call.loop.reverse), first_state(state, mask)
-    _trial_step(call, [each[running_order(call.loop)[0]] for each in xs], state)
-    raise failure
+    # Observers need to see every operation, and only NumPy's own can raise for an overflow.
+    if not wanted or thread.mode.observers or float_errors.are_trapped():
+        return run_loop(call.step, call.xs, call.state, call.loop)
+    if (prepared := from_earlier_call(call)) is None:
+        try:
+            step = FirstSteps(call, _raise if compile else warn)
+            return run_loop(step, call.xs, call.state, call.loop)
+        except Ready as ready:
+            prepared = ready.prepared
+    return on_compiled(*prepared)
 
 
-def _with_warning(step: Step, reason: str) -> Step:
-    """`step`, warning once it has run. A step with a mistake thus gives its own error alone."""
-    due = [f"this scan runs as a slow Python loop, because {reason} compile=False silences this."]
-
-    def warning(x: list[Tensor], state: list[Tensor]) -> Pair:
-        result = step(x, state)
-        if due:
-            frame, level = sys._getframe(), 1
-            while is_ours(frame.f_code.co_filename) and frame.f_back is not None:
-                frame, level = frame.f_back, level + 1
-            warnings.warn(due.pop(), NotCompiledWarning, stacklevel=level)
-        return result
-
-    return warning
+def _raise(error: CompileError) -> None:
+    raise error
 
 
-def _trial_step(call: Scan, x: list[Tensor], state: list[Tensor]) -> list[Tensor]:
-    """Run the step once on values and leave no mark, to see its outputs or its error."""
-    snapshot = Snapshot(call.flat.step, tensors=True)
-    draws = thread.mode.trace.keys if thread.mode.trace else []  # of a traced step around this one
-    before = len(draws)
-    try:
-        with override(observers=()), private_stream(0), np.errstate(all="ignore"):
-            return call.step(x, state)[0]
-    finally:
-        snapshot.restore()
-        del draws[before:]
+def warn(error: CompileError) -> None:
+    """Say, at the user's line, why a scan does not compile."""
+    frame, level = sys._getframe(), 1
+    while is_ours(frame.f_code.co_filename) and frame.f_back is not None:
+        frame, level = frame.f_back, level + 1
+    message = f"this scan runs as a slow Python loop, because {error} compile=False silences this."
+    warnings.warn(message, NotCompiledWarning, stacklevel=level)
 
 
 class _Unaffected(Function):
@@ -136,7 +103,9 @@ class _Unaffected(Function):
 def _without_steps(call: Scan) -> Pair:
     """Zero outputs and the initial state."""
     x, ys = [ops.zeros(each.shape[1:], each.dtype) for each in call.xs], []
-    for y in _trial_step(call, x, call.state):
+    with override(observers=()), private_stream(0), np.errstate(all="ignore"):
+        outputs, _ = call.step(x, call.state)
+    for y in outputs:
         if call.loop.mask is not None:
             require_batch_axis([y], call.loop.mask.shape[1])
         zeros = ops.zeros((call.loop.length, *y.shape), y.dtype)

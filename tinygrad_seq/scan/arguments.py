@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,10 +13,8 @@ from tinygrad_seq import ops
 from tinygrad_seq.autograd.place import Loop
 from tinygrad_seq.autograd.tensor import Tensor, WeakTensor, wrap
 from tinygrad_seq.scan.padding import with_resets
+from tinygrad_seq.scan.steps import Step
 from tinygrad_seq.tree import Structure, describe, flatten, leaves_like, unflatten
-
-# A step on flat lists of tensors: (x, state) -> (y, state).
-Step = Callable[[list[Tensor], list[Tensor]], tuple[list[Tensor], list[Tensor]]]
 
 
 class FlatStep:
@@ -91,7 +89,8 @@ class Scan:
         """Nest the outputs and the final state as the step does."""
         if WeakTensor in map(type, ys + state):
             ys, state = (
-                [wrap(t.array) if type(t) is WeakTensor else t for t in ts] for ts in (ys, state)
+                [wrap(t.array, t.node) if type(t) is WeakTensor else t for t in ts]
+                for ts in (ys, state)
             )
         return unflatten(self.flat.y_structure, ys), unflatten(self.flat.state_structure, state)
 
@@ -163,7 +162,7 @@ def _batch_size(option: str, given: int, scan: Scan) -> int:
 
 
 def _values(value: Any) -> np.ndarray:
-    return value.numpy() if isinstance(value, Tensor) else np.asarray(value)
+    return value.numpy() if isinstance(value, Tensor) else ops.unmasked(value)
 
 
 def _mask_from_lengths(lengths: Any, scan: Scan) -> np.ndarray:

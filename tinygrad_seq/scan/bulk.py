@@ -8,20 +8,41 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_seq.autograd.gradients import grad
 from tinygrad_seq.autograd.mode import override, thread
-from tinygrad_seq.autograd.operation import Compound, apply_compound
-from tinygrad_seq.autograd.tensor import Tensor, wrap
-from tinygrad_seq.compiler.plan import CACHED_STEPS, Recent, compile_step
+from tinygrad_seq.autograd.operation import Compound, Operation, apply_compound
+from tinygrad_seq.autograd.tensor import Tensor
+from tinygrad_seq.compiler.differentiate import Tape
+from tinygrad_seq.compiler.graph import Step, Value
+from tinygrad_seq.compiler.plan import CACHED_STEPS, compile_step
 from tinygrad_seq.compiler.run import Run
 from tinygrad_seq.compiler.schedule import independent_rows
-from tinygrad_seq.compiler.trace import trace_step
 from tinygrad_seq.errors import CompileError
 from tinygrad_seq.native import float_errors, target
+from tinygrad_seq.native.cache import Recent
 from tinygrad_seq.native.threads import get_num_threads
 from tinygrad_seq.ops.bulk import Formula
+from tinygrad_seq.ops.gathering import CheckIndex
 
 _compiled = Recent(CACHED_STEPS)
+
+
+class _WithConsts(Tape):
+    """A formula's numbers are arguments of its code, so that other numbers do not compile again."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.consts: dict[Value, Any] = {}
+        self.checks: list[Value] = []
+
+    def value(self, tensor: Tensor) -> Value:
+        if self.varies(tensor):
+            return tensor.array
+        self.consts[const := self.input((tensor.shape, tensor.dtype))] = tensor.array
+        return const
+
+    def on_forward(self, operation: Operation, inputs: Sequence[Tensor], out: Tensor) -> None:
+        if isinstance(operation, CheckIndex) and self.varies(out):
+            self.checks.append(out.array)
 
 
 class CompiledFormula(Compound):
@@ -36,14 +57,17 @@ class CompiledFormula(Compound):
         self.rows = (
             (math.prod(self.leading),) if width is None else (tensors[0].size // width, width)
         )
-        rows = [wrap(self._as_rows(each.array), each.node) for each in tensors]
-        traced = trace_step(lambda x, _: (self.expand(*x), []), rows, [])
-        self.wanted = wanted = [thread.mode.recording and each.requires_grad for each in rows]
-        self.consts = [each.array for each in traced.consts]
-        self.compiled = _compiled.get(traced.structure) or _compiled.put(
-            traced.structure, compile_step(traced, wanted + [False] * len(self.consts), whole=True)
+        tape = _WithConsts()
+        rows = [tape.symbol(self._as_rows(each.array).shape[1:], each) for each in tensors]
+        with override(observers=(tape,)):
+            ys = list(map(tape.value, self.expand(*rows)))
+        step = Step([each.array for each in rows], [], list(tape.consts), ys, [], tape.checks)
+        wanted = [thread.mode.recording and each.is_tracked() for each in tensors]
+        self.consts = list(tape.consts.values())
+        key = step.graph().key(), *wanted
+        self.compiled = _compiled.get(key) or _compiled.put(
+            key, compile_step(step, wanted + [False] * len(self.consts), whole=True)
         )
-        self.run: Run | None = None
 
     def _as_rows(self, array: Any) -> Any:
         return array.reshape(self.rows + array.shape[len(self.leading) :])
@@ -51,33 +75,19 @@ class CompiledFormula(Compound):
     def _from_rows(self, array: np.ndarray) -> np.ndarray:
         return array.reshape(self.leading + array.shape[len(self.rows) :])
 
-    def forward(self, *arrays: Any) -> list[np.ndarray]:
+    def forward(self, *arrays: Any) -> tuple[list[np.ndarray], Run]:
         schedule = independent_rows(self.rows[0], self.compiled.plan.work, get_num_threads())
-        self.run = Run(self.compiled, schedule, self.rows[0], has_gaps=False)
-        results = self.run.forward(list(map(self._as_rows, arrays)), [], self.consts)
-        return list(map(self._from_rows, results))
+        run = Run(self.compiled, schedule, self.rows[0], has_gaps=False)
+        results = run.forward(list(map(self._as_rows, arrays)), [], self.consts)
+        return list(map(self._from_rows, results)), run
 
-    def backward(self, grads: dict[int, np.ndarray], *arrays: Any) -> list[Any]:
-        if float_errors.are_trapped():
-            return self._backward_by_numpy(grads, arrays)
-        assert self.run is not None
+    def backward(self, grads: dict[int, np.ndarray], run: Run, *arrays: Any) -> list[Any]:
         grads = {n: self._as_rows(each) for n, each in grads.items()}
-        found = self.run.backward(grads, len(arrays))
+        found = run.backward(grads, len(arrays))
         return [None if each is None else self._from_rows(each) for each in found]
-
-    def _backward_by_numpy(self, grads: dict[int, np.ndarray], arrays: Sequence[Any]) -> list[Any]:
-        inputs = [wrap(each).requires_grad_(wanted) for each, wanted in zip(arrays, self.wanted)]
-        with override(recording=True):
-            outs = self.expand(*inputs)
-        leaves = {n: each for n, each in enumerate(inputs) if self.wanted[n]}
-        found = grad([outs[n] for n in grads], leaves, list(grads.values()))
-        return [found[n].array if n in found else None for n in range(len(inputs))]
 
     def carries_gradient(self, index: int) -> bool:
         return self.compiled.plan.differentiable[index]
-
-    def release(self) -> None:
-        self.run = None
 
     def expand(self, *inputs: Tensor) -> list[Tensor]:
         result = self.formula(*inputs)
@@ -87,8 +97,7 @@ class CompiledFormula(Compound):
 
 def accelerate(formula: Formula, tensors: Sequence[Tensor], leading: int, width: int | None) -> Any:
     """See `ops.bulk`."""
-    mode = thread.mode
-    if mode.trace is not None or mode.observers:
+    if thread.mode.observers:
         return None
     if not (target.compiles_by_default() and target.available()) or float_errors.are_trapped():
         return None

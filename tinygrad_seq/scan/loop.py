@@ -11,16 +11,15 @@ from tinygrad_seq.autograd.mode import override, thread
 from tinygrad_seq.autograd.operation import apply
 from tinygrad_seq.autograd.place import Loop, Scope
 from tinygrad_seq.autograd.tensor import Tensor, wrap
-from tinygrad_seq.ops.slicing import Assemble, Slice, window_along
-from tinygrad_seq.scan.arguments import Step
+from tinygrad_seq.compiler.symbolic_zeros import AtTime
+from tinygrad_seq.ops.slicing import Assemble, window_along
 from tinygrad_seq.scan.padding import (
-    Pair,
-    first_state,
-    halves,
-    repeated_inputs,
+    first_arguments,
     require_batch_axis,
+    with_empty_rows,
     with_padding,
 )
+from tinygrad_seq.scan.steps import Pair, Step
 
 
 def running_order(loop: Loop) -> Sequence[int]:
@@ -29,37 +28,32 @@ def running_order(loop: Loop) -> Sequence[int]:
     return times[::-1] if loop.reverse else times
 
 
-def run_loop(
-    step: Step, xs: list[Tensor], state: list[Tensor], loop: Loop, pad: bool = True
-) -> Pair:
-    """Call `step` once for each time step, and stack its outputs. At least one step must run.
-
-    `pad=False` is for a step that is already wrapped by `with_padding`.
-    """
-    mask = loop.mask if pad else None
-    if mask is not None:
-        padded, last = with_padding(step), first_state(state, mask)
-        padding = [*repeated_inputs(xs, mask, loop.reverse), wrap(mask)]
-    times = running_order(loop)
+def run_loop(step: Step, xs: list[Tensor], state: list[Tensor], loop: Loop) -> Pair:
+    """Call `step` once for each time step, and stack its outputs. At least one step must run."""
+    mask, times = loop.mask, running_order(loop)
+    if mask is not None and not mask[times[0]].all():
+        last = first_arguments(xs, state, mask, loop.reverse)
+        if (is_empty := ~mask.any(axis=0)).any():
+            step = with_empty_rows(step, is_empty)
     outputs = []
     around = thread.mode.scope
     for time in times:
         with override(scope=Scope(around, loop=loop, step=time)):
             x = [_at(each, time) for each in xs]
             if mask is None or mask[time].all():
-                last = state
+                last = x + state
                 y, state = step(x, state)
             else:
-                y, carried = padded(x + [each[time] for each in padding], state + last)
-                state, last = halves(carried)
+                y, carried = with_padding(step)([*x, wrap(mask[time])], state + last)
+                state, last = carried[: len(state)], carried[len(state) :]
         outputs.append(y)
-    if loop.mask is not None:
-        require_batch_axis(outputs[0], loop.mask.shape[1])
+    if mask is not None:
+        require_batch_axis(outputs[0], mask.shape[1])
     return [_stacked(column, times, loop.length) for column in zip(*outputs)], state
 
 
 def _at(xs: Tensor, time: int) -> Tensor:
-    x = apply(Slice(window_along(xs.shape, 0, time)), (xs,))
+    x = apply(AtTime(window_along(xs.shape, 0, time)), (xs,))
     x.name = f"{xs.name or 'x'}[{time}]"
     return x
 

@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from tinygrad_seq import ops
-from tinygrad_seq.autograd.tensor import Tensor, WeakTensor, wrap
+from tinygrad_seq.autograd.operation import Operation, apply
+from tinygrad_seq.autograd.tensor import Tensor, WeakTensor
+from tinygrad_seq.capture.trace import Trace
+from tinygrad_seq.compiler.graph import Value
+from tinygrad_seq.compiler.rows import batch_axes
+from tinygrad_seq.compiler.symbolic_zeros import SELECT
+from tinygrad_seq.native.float_errors import unless_trapped
+from tinygrad_seq.ops.gathering import CheckIndex
+from tinygrad_seq.ops.selection import WHERE
+from tinygrad_seq.scan.steps import Pair, Step, as_graph, flattened, typed_like, widens
 from tinygrad_seq.tree import describe
 
-if TYPE_CHECKING:
-    from tinygrad_seq.scan.arguments import Step
 
-Pair = tuple[list[Tensor], list[Tensor]]
-
-
-def _by_row(flags: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
+def _by_row(choose: Operation, flags: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
     """The rows of `chosen` where `flags` is true, and those of `other` elsewhere."""
-    result = ops.where(flags.reshape(flags.shape + (1,) * (chosen.ndim - 1)), chosen, other)
+    flags = flags.reshape(flags.shape + (1,) * (chosen.ndim - 1))
+    result = apply(choose, (flags, *ops.convert.promote(chosen, other)))
     if type(chosen) is type(other) is WeakTensor:
         result.__class__ = WeakTensor
     return result
@@ -29,76 +35,86 @@ def with_resets(step: Step, fresh: list[Tensor]) -> Step:
 
     def resetting(x: list[Tensor], state: list[Tensor]) -> Pair:
         *x, reset = x
-        return step(x, [_by_row(reset, new, old) for new, old in zip(fresh, state)])
+        return step(x, [_by_row(WHERE, reset, new, old) for new, old in zip(fresh, state)])
 
     return resetting
 
 
 def with_padding(step: Step) -> Step:
-    """`step`, such that a padded row outputs zero and keeps its state.
+    """`step` with one more input: for each row, whether it is real. Others output zero and wait.
 
-    Discarding the padded rows' results is not enough. Their gradient is zero, but zero times NaN
-    is NaN, and that would reach the weights. Zeroed padding still makes NaN of `x / norm(x)`, and
-    another row's values may not suit what the step closes over for this one. So a padded row
-    repeats a real step of its own, detached. Only a row that has none borrows a donor's.
-
-    It takes `xs + repeated_inputs + [mask]`. After the state, it carries the one that `step` was
-    last given, which starts as `first_state`.
+    All rows run, so a padded one needs values that suit the step, and whatever that closes over for
+    the row. Zeros would not: think of an id, or `x / norm(x)`. So it repeats its latest real step.
+    For that, the arguments of the last step are carried after the state: see `first_arguments`.
     """
 
     def padded(inputs: list[Tensor], carried: list[Tensor]) -> Pair:
-        real = inputs[-1]
-        (x, repeated), (state, last) = halves(inputs[:-1]), halves(carried)
-        x = [_by_row(real, own, _stand_in(other, own)) for own, other in zip(x, repeated)]
-        given = [_by_row(real, own, _stand_in(other, own)) for own, other in zip(state, last)]
-        y, new = step(x, given)
+        *x, real = inputs
+        parts = (len(carried) - len(x)) // 2
+        state, last = carried[:parts], carried[parts:]
+        given = [_by_row(SELECT, real, a, typed_like(a, b)) for a, b in zip(x + state, last)]
+        y, new = step(given[: len(x)], given[len(x) :])
         require_batch_axis(y, len(real))
-        y = [_by_row(real, each, ops.as_tensor(0, each.dtype)) for each in y]
-        state = [_by_row(real, after, before) for after, before in zip(new, state)]
-        return y, state + [ops.hold(each) for each in given]
+        y = [_by_row(SELECT, real, each, typed_like(each, ops.as_tensor(0))) for each in y]
+        state = [typed_like(a, b) if widens(b, a) else b for a, b in zip(new, state)]
+        return y, [_by_row(SELECT, real, *pair) for pair in zip(new, state)] + given
 
     return padded
 
 
-def halves(parts: list[Tensor]) -> Pair:
-    return parts[: len(parts) // 2], parts[len(parts) // 2 :]
+def first_arguments(
+    xs: list[Tensor], state: list[Tensor], mask: np.ndarray, reverse: bool
+) -> list[Tensor]:
+    """The input and state of each row's first real step. A row that has none borrows another's."""
+    has_steps = mask.any(axis=0)
+    rows = np.where(has_steps, np.arange(mask.shape[1]), has_steps.argmax())
+    times = len(mask) - 1 - mask[::-1].argmax(axis=0) if reverse else mask.argmax(axis=0)
+    firsts = [x[times[rows], rows] for x in xs] + [part[rows] for part in state]
+    return list(map(typed_like, xs + state, firsts))
 
 
-def repeated_inputs(xs: list[Tensor], mask: np.ndarray, reverse: bool) -> list[Tensor]:
-    """At each time, the input of each row's latest real step, or before any, of its first."""
-    rows, order = _donors(mask.any(axis=0)), slice(None, None, -1 if reverse else 1)
-    real, counts = mask[order], np.arange(len(mask))
-    latest = np.maximum.accumulate(np.where(real, counts[:, None], real.argmax(axis=0)[rows]))
-    times = counts[order][latest][order]
-    return [_stand_in(ops.hold(x)[times, rows], x) for x in xs]
+class _Excusing(Trace):
+    """Lets a step go on past bad indices, and keeps their errors for later."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.errors: list[tuple[Value, np.ndarray, Exception]] = []
+
+    def intercept(self, operation: Operation, inputs: Sequence[Tensor]) -> Any:
+        if not (isinstance(operation, CheckIndex) and self.varies(inputs[0])):
+            return None
+        index = inputs[0].array
+        try:
+            return operation.forward(index)
+        except (IndexError, ValueError) as error:
+            is_bad = (index >= operation.size) | (index < -operation.size * operation.from_end)
+            self.errors.append((self.value(inputs[0]), is_bad, error))
+            return operation.forward(np.where(is_bad, 0, index))
 
 
-def first_state(state: list[Tensor], mask: np.ndarray) -> list[Tensor]:
-    """The state that goes with the first of `repeated_inputs`."""
-    return [_stand_in(ops.hold(part)[_donors(mask.any(axis=0))], part) for part in state]
+def with_empty_rows(step: Step, is_empty: np.ndarray) -> Step:
+    """`step`, for a batch in which some rows borrow another's arguments.
+
+    Those may not suit the row's own share of what the step closes over. A NaN there reaches
+    nothing. A bad index is forgiven if the step's graph shows that it stays in its row.
+    """
+
+    def excused(x: list[Tensor], state: list[Tensor]) -> Pair:
+        trace = _Excusing()
+        with unless_trapped():
+            results = trace.run(flattened(step, len(x)), x + state)
+        count = len(results) - len(state)
+        if trace.errors:
+            axes, _ = batch_axes(as_graph(trace.traced(), len(x)), len(is_empty))
+            for index, is_bad, error in trace.errors:
+                if index not in axes or np.moveaxis(is_bad, axes[index], 0)[~is_empty].any():
+                    raise error
+        return results[:count], results[count:]
+
+    return excused
 
 
-def borrowed(value: Tensor, axis: int, own: np.ndarray) -> Tensor:
-    """`value`, in which the rows along `axis` that are not `own` hold their donor's share."""
-    rows = ops.swapaxes(value, 0, axis)
-    filled = _by_row(wrap(own), rows, _stand_in(rows[_donors(own)], rows))
-    return ops.swapaxes(filled, 0, axis)
-
-
-def _donors(own: Any) -> np.ndarray:
-    """For each row, itself if it is `own`, and otherwise the first row that is."""
-    return np.where(own, np.arange(len(own)), own.argmax())
-
-
-def _stand_in(value: Tensor, original: Tensor) -> Tensor:
-    """`value` detached, and such that it promotes as `original` does."""
-    result = ops.hold(value.astype(original.dtype))
-    if type(original) is WeakTensor:
-        result.__class__ = WeakTensor
-    return result
-
-
-def require_batch_axis(y: list[Tensor], batch: int) -> None:
+def require_batch_axis(y: Sequence[Any], batch: int) -> None:
     """Raise unless every output has rows for padding to apply to."""
     if any(each.shape[:1] != (batch,) for each in y):
         raise ValueError(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,11 @@ from tinygrad_seq.compiler.run import Run
 from tinygrad_seq.errors import CompileError
 from tinygrad_seq.ops import as_tensor
 from tinygrad_seq.ops.random import current_stream
-from tinygrad_seq.scan.api import attempt
-from tinygrad_seq.scan.arguments import Scan, as_leaf, checked
-from tinygrad_seq.scan.compiled import prepare
-from tinygrad_seq.tree import flatten, leaves_like, tree_map, unflatten
+from tinygrad_seq.scan.api import run, warn
+from tinygrad_seq.scan.arguments import Scan, checked
+from tinygrad_seq.scan.loop import run_loop
+from tinygrad_seq.scan.steps import Pair
+from tinygrad_seq.tree import leaves_like, tree_map, unflatten
 
 
 def _copied(tree: Any) -> Any:
@@ -34,13 +36,6 @@ def _readable_in_place(x: np.ndarray, arrangement: Arrangement) -> np.ndarray:
     return arrangement.outward(np.array(arrangement.inward(x, 1), order="C"), 1)
 
 
-def _prepared(call: Scan) -> Any:
-    operation, inputs = prepare(call)
-    if operation.compiled.has_halves:  # its arrays would need converting at every step
-        raise CompileError("the stream computes in float16.\nTo compile it, use float32.")
-    return operation, inputs
-
-
 class _Bound:
     """A compiled step, with arrays for its input, output and state."""
 
@@ -48,7 +43,7 @@ class _Bound:
         self.flat = call.flat
         xs, state, consts = operation.split([tensor.array for tensor in inputs])
         xs = list(map(_readable_in_place, xs, operation.compiled.xs))
-        self.keys = np.zeros(operation.traced.draws, np.uint64)
+        self.keys = np.zeros(operation.body.draws, np.uint64)
         self.run = Run(operation.compiled, operation.schedule(), 1, has_gaps=False)
         self.launch = launch = self.run.bind(xs + list(self.keys[:, None]), state, consts)
         results = self.run.results()
@@ -136,19 +131,26 @@ class Stepper:
     def _first_step(self, x: Any) -> Any:
         """Compile for an input like `x`, or else run the step in Python."""
         call = checked(self.step, tree_map(lambda leaf: leaf[None], x), self.state)
-        prepared = attempt(lambda: _prepared(call), call, None) if self._compiles else None
-        if prepared is None:
-            y, state = call.step([as_leaf(leaf) for leaf in flatten(x)[0]], call.state)
-            self._compiles = False
-            self._unbind()
-            y, self._state = _copied(call.results(y, state))
-            return y
+        self._state = self.state
         self._unbind()
-        self._bound = bound = _Bound(call, *prepared)
+        ys, state = run(call, None if self._compiles else False, partial(self._bind, call))
+        if self._bound is None:
+            # Once the state has the dtypes that the step gives it, the next step may compile.
+            self._compiles &= [each.dtype for each in state] != [each.dtype for each in call.state]
+            y, self._state = _copied(call.results([y[0] for y in ys], state))
+            return y
+        bound: _Bound = self._bound
         y = bound.step()
         if type(x) is type(y) is np.ndarray and not (bound.may_fail or len(bound.keys)):
             self._direct = bound.xs[0], bound.advance, bound.ys[0]
         return y
+
+    def _bind(self, call: Scan, operation: Any, inputs: list[Any]) -> Pair:
+        if operation.compiled.has_halves:  # its arrays would need converting at every step
+            warn(CompileError("the stream computes in float16.\nTo compile it, use float32."))
+            return run_loop(call.step, call.xs, call.state, call.loop)
+        self._bound = _Bound(call, operation, inputs)
+        return [], []
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy gets arrays of its own."""

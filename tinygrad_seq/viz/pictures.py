@@ -16,7 +16,6 @@ from typing import Any
 import numpy as np
 
 from tinygrad_seq.autograd.mode import override
-from tinygrad_seq.autograd.placeholder import Placeholder
 from tinygrad_seq.autograd.tensor import Tensor
 from tinygrad_seq.tree import describe
 from tinygrad_seq.viz.figure import Figure
@@ -174,8 +173,6 @@ def _result(caller: str, y: Any) -> Tensor:
             f"{caller} expected a tensor, or a function without arguments that returns one, but "
             f"got {describe(y)}. Pick one result, such as the loss or `layer(xs)[0]`."
         )
-    if isinstance(y.array, Placeholder):
-        y.array.refuse(f"calls viz.{caller}", "draw the scan's result")
     if not y.requires_grad:
         raise ValueError(
             f"{caller} expected a tensor with a recorded graph, but this one depends on nothing "

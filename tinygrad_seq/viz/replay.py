@@ -103,7 +103,7 @@ class Replay(Observer):
     ) -> None:
         """Have the work on a constant state recorded, so that the first step is like the others."""
         _, positions, _ = scan.split(range(len(inputs)))
-        for result, position in enumerate(positions, len(scan.traced.step.ys)):
+        for result, position in enumerate(positions, len(scan.body.step.ys)):
             if scan.carries_gradient(result) and not inputs[position].requires_grad:
                 inputs[position] = _leaf(node.inputs[position], inputs[position].array)
                 variable = inputs[position].variable()

@@ -38,7 +38,7 @@ def source_of(operation: Operation) -> str:
     if isinstance(operation, Gate):  # it only runs the rules of its operations
         return ""
     if isinstance(operation, TracedFunction):
-        return _source(operation.traced.kind.backward)
+        return _source(operation.traced.source)
     return _source(getattr(rule_of(operation), "__func__", None))
 
 

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_seq.autograd.backward import SparseGradient, propagate
+from tinygrad_seq.autograd.accumulation import SparseGradient
+from tinygrad_seq.autograd.backward import propagate
 from tinygrad_seq.autograd.mode import Observer, override, thread
 from tinygrad_seq.autograd.nodes import FunctionNode, Variable, functions_behind
 from tinygrad_seq.autograd.operation import Operation

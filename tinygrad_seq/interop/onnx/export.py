@@ -70,13 +70,10 @@ def _trace(signature: Signature, sizes: Sizes) -> Trace:
     recording = Recording()
     inputs = [recording.new((each.shape(sizes), each.example.dtype)) for each in signature.inputs]
     state = [recording.new((each.example.shape, each.example.dtype)) for each in signature.state]
-    try:
-        with override(trace=recording):
-            results = signature.call(inputs, state, sizes)
-        if recording.refusal is not None:
-            raise recording.refusal
-    finally:
-        recording.finished = True
+    with override(observers=(recording,)):
+        results = signature.call(inputs, state, sizes)
+    if recording.refusal is not None:
+        raise recording.refusal
     graph = roll_up(recording, inputs + state, [recording.value(t) for t in results.values()])
     draft = Draft()
     made = draft.translate(graph, [each.name for each in signature.inputs + signature.state])

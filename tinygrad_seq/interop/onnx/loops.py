@@ -125,7 +125,7 @@ class _Roller:
 
     def replace_in(self, graph: Graph) -> None:
         """Make all that `graph` takes from the steps come from one scan node."""
-        node = Value(None, self.scan.index, ((), np.dtype(bool)), None, ())
+        node = Value(self.scan.index, ((), np.dtype(bool)), None, ())
         node.source = self.body[0].source
         stacks: dict[Value, Value] = {}
         escaping = dict.fromkeys(graph.outputs)

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from tinygrad_seq.autograd.function import UserOperation
-from tinygrad_seq.autograd.mode import Mode
+from tinygrad_seq.autograd.mode import Observer, thread
 from tinygrad_seq.autograd.operation import Operation
 from tinygrad_seq.autograd.place import Loop, Scope, caller, line_of
 from tinygrad_seq.autograd.tensor import Tensor, WeakTensor
@@ -38,20 +38,19 @@ class Unrolled:
     steps: dict[int, list[Value]] = field(default_factory=dict)
 
 
-class Recording:
-    """Takes over from `apply`, as the compiler's `Trace` does."""
-
-    recorded = False
+class Recording(Observer):
+    """Takes over every operation from the engine."""
 
     def __init__(self) -> None:
-        self.finished = False
+        self.made: set[Value] = set()
         self.refusal: ExportError | None = None
         self.numbers = itertools.count()
         self.constants: dict[int, Value] = {}
         self.scans: dict[int, Unrolled] = {}
 
     def new(self, type: ValueType, operation: Any = None, inputs: Sequence[Value] = ()) -> Value:
-        value = Value(self, next(self.numbers), type, operation, inputs)
+        value = Value(next(self.numbers), type, operation, inputs)
+        self.made.add(value)
         value.source = None
         return value
 
@@ -59,7 +58,7 @@ class Recording:
         """The value that stands for `tensor`: its placeholder, or else a constant."""
         array = tensor.array
         if isinstance(array, Value):
-            if array.trace is not self:
+            if array not in self.made:
                 raise ExportError(
                     "to_onnx cannot export a module that keeps a tensor from one call to the next. "
                     "Take it as an argument and return it, as a state."
@@ -69,7 +68,7 @@ class Recording:
             self.constants[id(array)] = self.new((array.shape, array.dtype), Constant(array))
         return self.constants[id(array)]
 
-    def intercept(self, operation: Operation, inputs: Sequence[Tensor], mode: Mode) -> Value | None:
+    def intercept(self, operation: Operation, inputs: Sequence[Tensor]) -> Value | None:
         """The placeholder for an operation's result, or None if it is to run now."""
         if isinstance(operation, UserOperation):
             return self._function(operation, inputs)
@@ -78,7 +77,7 @@ class Recording:
         is_array = type(inputs[0]) is WeakTensor and not isinstance(inputs[0].array, Value)
         if isinstance(operation, Cast) and is_array:
             return None  # a float64 array as a scan's state is cast by the first step alone
-        step = self._step(mode.scope)
+        step = self._step(thread.mode.scope)
         operands = [self.value(tensor) for tensor in inputs]
         value = self.new(result_type(operation, operands), operation, operands)
         value.source = caller()
@@ -94,7 +93,7 @@ class Recording:
         loop = outermost.loop
         if id(loop) not in self.scans:
             if loop.mask is not None:
-                self.refuse("runs a scan with lengths= or mask=", "run sequences of one length")
+                self.on_effect("runs a scan with lengths= or mask=", "run sequences of one length")
             self.scans[id(loop)] = Unrolled(loop, next(self.numbers))
         return self.scans[id(loop)].steps.setdefault(outermost.step, [])
 
@@ -108,14 +107,21 @@ class Recording:
             )
             raise self.refusal from error
 
-    def random_key(self) -> NoReturn:
+    def on_draw(self, key: Tensor) -> NoReturn:
         self.refusal = ExportError(
             f"to_onnx does not cover the primitive uniform, which ts.random draws with, at "
             f"{line_of(caller())}\nDraw only `if self.training`, or pass the noise as an input."
         )
         raise self.refusal
 
-    def refuse(self, action: str, remedy: str) -> NoReturn:
+    def varies(self, tensor: Tensor) -> bool:
+        return isinstance(tensor.array, Value)
+
+    def on_read(self, tensor: Tensor, action: str, remedy: str) -> None:
+        if self.varies(tensor):
+            self.on_effect(action, remedy)
+
+    def on_effect(self, action: str, remedy: str) -> NoReturn:
         """Give up. This is remembered, in case the module catches the exception."""
         self.refusal = ExportError(
             f"to_onnx cannot export a module that {action}, at {line_of(caller())}\n"

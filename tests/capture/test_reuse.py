@@ -4,10 +4,12 @@ import builtins
 import collections
 import copy
 import dataclasses
+import enum
 import functools
 import gc
 import math
 import pickle
+import sys
 import time
 import types
 import weakref
@@ -23,7 +25,9 @@ from tests.compiler import random_scan
 from tests.compiler.agreement import assert_agree
 from tests.scan.helpers import assert_close, leaf, normal, with_gradients
 from tinygrad_seq import cells, nn, optim, viz
-from tinygrad_seq.scan import reach, reuse
+from tinygrad_seq.capture import capturing
+from tinygrad_seq.native.cache import clear_caches
+from tinygrad_seq.scan import api, first_steps
 
 XS = normal(4, 2, 3)
 RESETS = np.array([[0, 0], [1, 0], [0, 1], [0, 0]], bool)
@@ -35,8 +39,8 @@ settings.rate = 0.5
 @pytest.fixture
 def traces(monkeypatch):
     """Gets an item for each scan that is traced."""
-    found, compiled_step = [], reuse.compiled_step
-    monkeypatch.setattr(reuse, "compiled_step", lambda *a: found.append(1) or compiled_step(*a))
+    found, capture = [], first_steps.Capture
+    monkeypatch.setattr(first_steps, "Capture", lambda *a: found.append(1) or capture(*a))
     return found
 
 
@@ -57,6 +61,10 @@ class Config:
 @dataclasses.dataclass(frozen=True, slots=True)
 class Frozen:
     rate: float = 0.5
+
+
+class Speed(enum.Enum):
+    SLOW, FAST = 0.5, 2.0
 
 
 class State(NamedTuple):
@@ -94,7 +102,7 @@ class Base(nn.Cell):
         self.layers = [nn.Linear(3, 3).astype(float) for _ in range(2)]
         self.dropout, self.gru = nn.Dropout(0.5), nn.GRUCell(3, 3).astype(float)
         self.inner = nn.Recurrent(cells.MGUCell(3, 3)).astype(float)
-        self.rng = np.random.default_rng(0)
+        self.recent, self.speed, self.table = collections.deque([1]), Speed.SLOW, np.ones(10**5)
 
     def forward(self, x, h):
         h = ts.tanh(x + self.term(h))
@@ -238,6 +246,15 @@ CHANGES = {
     "NumPy": (lambda c, h: np.sqrt(2) * np.pi * np.array([1, 2, 3]) * h, patching(np, "pi", 0.1)),
     "math": (lambda c, h: math.sqrt(c.gain) * h, setting("gain", 2.0)),
     "draws": (lambda c, h: ts.random.normal(h.shape, std=np.sqrt(c.gain)), setting("gain", 2.0)),
+    "getattr": (lambda c, h: h * getattr(c, "boost", 1), setting("boost", 2.0)),
+    "computed name": (
+        lambda c, h: h * getattr(c.config, "RATE".lower()),
+        lambda c, p: p.setattr(c.config, "rate", 2.0),
+    ),
+    "deque": (lambda c, h: h * len(c.recent), lambda c, p: c.recent.append(1)),
+    "enum": (lambda c, h: h * c.speed.value, lambda c, p: setattr(c, "speed", Speed.FAST)),
+    "equality": (lambda c, h: h * (c.config == Config()), setting("config", Config())),
+    "large array": (lambda c, h: h * c.table[5], lambda c, p: c.table.put(5, 2)),
     "checks": (checking, setting("gain", 2.0)),
 }
 
@@ -260,6 +277,7 @@ HOISTED = {
     "no_grad": under_no_grad,
     "comparison": lambda c, h: h @ ts.where(c.U > 0.3, c.U, 0),
     "index": lambda c, h: h @ c.U[c.U.argmax(0)][c.order],
+    "weights as an inner state": lambda c, h: h @ ts.scan(lambda x, s: (s, s * s), None, c.U, 1)[1],
     "clip_gradient": lambda c, h: h @ ts.clip_gradient(c.U * 2, 0.01),
 }
 UPDATES = {
@@ -288,49 +306,40 @@ def catching(c, h):
 
 
 def importing(c, h):
-    from os import environ
+    import settings_of_a_test
 
-    return len(environ) * h
-
-
-class Shown:
-    def __repr__(self):
-        return "x" * int(time.time() > 0)
+    return settings_of_a_test.rate * h
 
 
-shown, opaque = Shown(), np.frompyfunc(lambda x: SCALE * x, 1, 1)
-recent = collections.deque([1])
-UNKNOWABLE = {
+# Each of these may give another graph for other values of the weights.
+DEPENDING_ON_VALUES = {
     "item": lambda c, h: h * c.U.sum().item(),
     "numpy": lambda c, h: h @ c.U.numpy(),
     "NumPy's function": lambda c, h: h * np.linalg.norm(c.U.detach()),
     "branch": lambda c, h: h if c.U.sum() > 0 else -h,
     "boolean index": lambda c, h: h * c.U[c.U > 0].sum(),
     "float mask": lambda c, h: ts.softmax(h, mask=c.mask[0]),
-    "array": lambda c, h: h @ c.U.array,
     "grad": lambda c, h: h if c.U.grad is None else -h,
     "Function of weights": lambda c, h: h @ Surrogate()(c.U),
-    "weights as an inner state": lambda c, h: h @ ts.scan(lambda x, s: (s, s * s), None, c.U, 1)[1],
-    "getattr": lambda c, h: h * getattr(c, "gain", 1),
-    "clock": lambda c, h: h * (time.time() > 0),
-    "generator": lambda c, h: h * len(c.rng.bit_generator.state),
-    "deque": lambda c, h: h * len(recent),
-    "print": lambda c, h: print(end="") or h,
-    "import": importing,
     "except": catching,
-    "repr": lambda c, h: h * len(f"{shown}"),
-    "Python as a ufunc": lambda c, h: h * opaque(1.0),
-    "overflow": lambda c, h: h * min(np.exp(1e9), 1),
 }
 
 
-@pytest.mark.parametrize("name", UNKNOWABLE)
-def test_what_could_change_unseen_is_always_traced(name, traces):
-    layer = layer_of(UNKNOWABLE[name])
-    with np.errstate(over="ignore"):
-        assert not is_reused(lambda: layer(XS), traces)
-        layer.cell.U.assign(-layer.cell.U.numpy() / 100)
-        assert_like_the_loop(layer)
+@pytest.mark.parametrize("name", DEPENDING_ON_VALUES)
+def test_what_depends_on_the_values_of_weights_is_always_traced(name, traces):
+    layer = layer_of(DEPENDING_ON_VALUES[name])
+    assert not is_reused(lambda: layer(XS), traces)
+    layer.cell.U.assign(-layer.cell.U.numpy() / 100)
+    assert_like_the_loop(layer)
+
+
+def test_a_module_that_the_step_imports_is_guarded(traces, monkeypatch):
+    monkeypatch.setitem(sys.modules, "settings_of_a_test", settings)
+    layer = layer_of(importing)
+    before = assert_like_the_loop(layer)
+    assert is_reused(lambda: layer(XS), traces)
+    monkeypatch.setattr(settings, "rate", 2.0)
+    assert assert_like_the_loop(layer) != before
 
 
 OUR_CELLS = [nn.RNNCell, nn.LSTMCell, nn.GRUCell]
@@ -477,7 +486,7 @@ def test_pictures_are_those_of_new_traces(traces, monkeypatch):
         return skipped, (lines, viz.step_through(loss)._repr_html_().partition(">")[0])
 
     skipped, found = picture()
-    monkeypatch.setattr(reuse.History, "is_due", lambda self: False)
+    monkeypatch.setattr(api, "from_earlier_call", lambda call: None)
     assert skipped and picture() == (False, found)
 
 
@@ -526,9 +535,8 @@ def test_a_part_that_is_deleted_is_freed(part, traces, no_gc):
     assert reference() is None
 
 
-@pytest.mark.parametrize("name", ["item", "clock"])
-def test_a_layer_that_cannot_be_recorded_is_freed(name, traces, no_gc):
-    layer = layer_of(UNKNOWABLE[name])
+def test_a_layer_that_is_always_traced_is_freed(traces, no_gc):
+    layer = layer_of(DEPENDING_ON_VALUES["item"])
     assert not is_reused(functools.partial(layer, XS), traces)
     reference = weakref.ref(layer.cell.U)
     del layer
@@ -623,17 +631,46 @@ def assert_agrees_at_each_call(recipe, traces):
         assert_agree(*results, random_scan.TOLERANCES["float64"])
 
 
-@pytest.mark.parametrize("churn", ["attribute", "batch"])
-def test_recordings_that_do_not_pay_become_rare(churn, traces, monkeypatch):
-    made, premises_of = [], reach.premises_of
-    monkeypatch.setattr(reach, "premises_of", lambda *a: made.append(1) or premises_of(*a))
-    layer = layer_of(lambda c, h: c.gain * h)
-    for n in range(200):
-        if churn == "attribute":
-            layer.cell.gain = 1 / (n + 1)
-        for _ in range(3):
-            layer(XS if churn == "attribute" else np.ones((4, 2 + n % 40, 3)))
-    assert len(made) <= 2 * reuse.MAX_RECORDINGS
-    for _ in range(600):  # once it settles, it is reused again
+def test_a_closure_that_is_made_afresh_is_reused(traces):
+    def run(U, rate, compile=True):
+        def step(x, h):
+            return h, x + rate * h @ U
+
+        return with_gradients(lambda: ts.scan(step, XS, XS[0], compile=compile), [U])
+
+    assert is_reused(lambda: run(leaf(3, 3), float("0.5")), traces)
+    for rate in 0.5, 2.0, 2, 0.0, -0.0:
+        assert_close(run(leaf(3, 3, seed=1), rate), run(leaf(3, 3, seed=1), rate, False))
+
+
+def test_the_sign_of_a_zero_is_guarded():
+    def run(zero):
+        return ts.scan(lambda x, h: (1 / (x * zero), h), np.ones(2), None, compile=True)[0]
+
+    with np.errstate(divide="ignore"):
+        assert [run(zero)[0].item() for zero in (0.0, -0.0)] == [np.inf, -np.inf]
+
+
+def test_an_attribute_that_no_code_names_may_change(traces):
+    layer = layer_of(lambda c, h: c.gain * c.config.rate * h)
+
+    def run():
+        layer.cell.updates = layer.cell.config.updates = time.time()
         layer(XS)
+
+    assert is_reused(run, traces)
+
+
+def test_a_step_that_changes_at_every_call_keeps_one_trace(traces):
+    layer = layer_of(lambda c, h: c.gain * h)
+    clear_caches()
+    for n in range(20):
+        layer.cell.gain = 1 / (n + 1)
+        layer(XS)
+    assert [len(alike.traces) for alike, _ in capturing._kept.entries.values()] == [1]
     assert is_reused(lambda: layer(XS), traces)
+
+
+def test_like_layers_and_modes_take_turns(traces):
+    layers = [layer_of(lambda c, h: c.dropout(h)) for _ in range(20)]
+    assert is_reused(lambda: [(each.train()(XS), each.eval()(XS)) for each in layers], traces)

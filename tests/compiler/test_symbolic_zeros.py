@@ -76,9 +76,9 @@ def test_parts_that_take_turns_at_having_a_gradient(compile):
     assert ts.grad(final[0], xs).tolist() == [0, 0.125, 0, 0.25]
 
 
-def test_each_compiled_row_has_its_own_last_step():
+def test_each_row_has_its_own_last_step(compile):
     xs = ts.tensor(np.array([[4, 16, 0], [4, 0, np.nan]]).T, requires_grad=True)
-    ys, _ = ts.scan(lambda x, h: (h, ts.sqrt(x)), xs, np.zeros(2), lengths=[3, 2], compile=True)
+    ys, _ = ts.scan(lambda x, h: (h, ts.sqrt(x)), xs, np.zeros(2), lengths=[3, 2], compile=compile)
     assert ts.grad(ys.sum(), xs).T.tolist() == [[0.25, 0.125, 0], [0.25, 0, 0]]
 
 
@@ -88,4 +88,4 @@ def test_the_usual_cells_carry_no_flag(layer, outputs):
     with collecting() as scans:
         layer(3, 4)(normal(2, 2, 3), compile=True)
     plan = scans[0][0].compiled.plan
-    assert len(plan.backward(outputs)[0].state) == len(plan.step.state)
+    assert not plan.backward(outputs)[0].present

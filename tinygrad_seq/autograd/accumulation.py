@@ -1,0 +1,123 @@
+"""Adding up the gradients that a value gets from each of its uses."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from numpy import float32, ndarray
+
+from tinygrad_seq import ops
+from tinygrad_seq.autograd.nodes import Variable
+from tinygrad_seq.autograd.operation import Operation, Shape
+from tinygrad_seq.autograd.tensor import Tensor
+
+
+class SparseGradient:
+    """A gradient that is zero but for a part, as that of `x[t]` is.
+
+    The engine collects these and makes them dense together. Otherwise a loop over `x[t]` would
+    fill an array the size of `x` at every step.
+    """
+
+    __slots__ = ()
+
+    def kind(self) -> Hashable:
+        """Gradients of one kind can be combined."""
+        return type(self).__name__
+
+    @staticmethod
+    def combine(parts: Sequence[Any], shape: Shape) -> Any:
+        """The sum of `parts`."""
+        raise NotImplementedError
+
+
+class PartialGradient(SparseGradient):
+    """A gradient that is absent in places, as in padded rows. It applies rules accordingly."""
+
+    __slots__ = ()
+
+    value: Any  # with zeros there
+
+    def through(self, operation: Operation, out: Any, inputs: Sequence[Any]) -> Any:
+        """`operation.backward(self.value, out, *inputs)`."""
+        raise NotImplementedError
+
+
+def plain(grad: Any) -> Any:
+    """`grad` with zeros where it is absent."""
+    return grad.value if isinstance(grad, PartialGradient) else grad
+
+
+class Terms:
+    """A sum that is not ready: some terms are sparse, or float16, which would soon stop growing."""
+
+    __slots__ = ("dense", "sparse", "variable")
+
+    def __init__(self, variable: Variable, first: Any) -> None:
+        self.variable, self.dense, self.sparse = variable, first, list[SparseGradient]()
+
+    def add(self, grad: Any) -> None:
+        if isinstance(grad, SparseGradient):
+            self.sparse.append(grad)
+        elif self.dense is None:
+            self.dense = grad
+        else:
+            is_half = self.dense.dtype.itemsize == 2
+            self.dense = (self.dense.astype(float32) if is_half else self.dense) + grad
+
+    def total(self) -> Any:
+        dense = [] if self.dense is None else [fitted(self.dense, self.variable)]
+        return add_up(dense + self.sparse, self.variable.shape)
+
+
+def accumulate(sums: dict[Variable, Any], variable: Variable, grad: Any) -> Any:
+    """Add `grad` to a variable's sum. Return it as it was added."""
+    before = sums.get(variable)
+    is_dense = type(grad) is ndarray or not isinstance(grad, SparseGradient)
+    if is_dense and (grad.shape != variable.shape or grad.dtype is not variable.dtype):
+        grad = fitted(grad, variable)
+    if is_dense and before is None:
+        sums[variable] = grad
+    elif type(before) is Terms:
+        before.add(grad)
+    elif is_dense and variable.dtype.itemsize > 2:
+        sums[variable] = before + grad
+    else:
+        sums[variable] = Terms(variable, before)
+        sums[variable].add(grad)
+    return grad
+
+
+def add_up(grads: list[Any], shape: Shape) -> Any:
+    """The sum of gradients of any kind. It is partial only if they all are."""
+    by_kind: dict[Hashable, list[Any]] = {}
+    terms: list[Any] = []
+    for grad in grads:
+        is_sparse = isinstance(grad, SparseGradient)
+        (by_kind.setdefault(grad.kind(), []) if is_sparse else terms).append(grad)
+    terms += [alike[0].combine(alike, shape) for alike in by_kind.values()]
+    return terms[0] if len(terms) == 1 else functools.reduce(operator.add, map(plain, terms))
+
+
+def fitted(grad: Any, like: Any) -> Any:
+    """`grad` with the shape and dtype of the value that it is for."""
+    if grad.shape != like.shape:
+        grad = unbroadcast(grad, like.shape)
+    return grad if grad.dtype == like.dtype else grad.astype(like.dtype)
+
+
+def unbroadcast(grad: Any, shape: Shape) -> Any:
+    """Sum `grad` down to `shape`: a value that was repeated gets the gradient of every repeat."""
+    axes = _repeated_axes(shape, grad.shape)
+    total = grad.sum(axes) if isinstance(grad, Tensor) else ops.summation.total(grad, axes)
+    return total if total.shape == shape else total.reshape(shape)
+
+
+@functools.lru_cache(maxsize=256)
+def _repeated_axes(shape: Shape, broadcast: Shape) -> tuple[int, ...]:
+    added = len(broadcast) - len(shape)
+    stretched = [axis for axis, size in enumerate(shape, added) if size != broadcast[axis]]
+    return (*range(added), *stretched)

@@ -1,0 +1,6 @@
+"""Turning a Python function into a graph, by running it.
+
+`trace` records the operations while the function runs on real values. `walk` finds what else the
+function can depend on, reading `bytecode` and trusting only the `allowlist`, and leaves `guards`.
+`capturing` puts the two together, and reuses a trace for as long as its guards hold.
+"""

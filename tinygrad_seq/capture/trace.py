@@ -1,0 +1,234 @@
+"""Recording the operations of a function, while it runs on real values.
+
+Some tensors are *inputs*: they will hold other values when the graph runs. What is computed from
+them *varies*. All the rest, such as `U * mask` in a step, forms the *prologue*, which runs once and
+gives the *consts*. If Python looks at a value that varies, the graph cannot stand for the function.
+The trace then notes a reason to *bail out*, and the function runs on undisturbed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tinygrad_seq.autograd.exits import read_only
+from tinygrad_seq.autograd.function import UserOperation
+from tinygrad_seq.autograd.mode import Observer, override, thread
+from tinygrad_seq.autograd.nodes import Variable
+from tinygrad_seq.autograd.operation import Operation
+from tinygrad_seq.autograd.place import MovedScopes, caller, line_of
+from tinygrad_seq.autograd.tensor import Tensor, wrap
+from tinygrad_seq.capture.walk import Walk
+from tinygrad_seq.compiler.custom_gradient import CustomGradient
+from tinygrad_seq.compiler.graph import Graph, Value
+from tinygrad_seq.ops.gathering import CheckIndex
+from tinygrad_seq.ops.gradient_flow import HOLD, IDENTITY, ClipGradient
+from tinygrad_seq.ops.random import private_stream
+
+MAX_VALUES = 5_000
+
+Function = Callable[[list[Tensor]], list[Tensor]]
+
+
+class Traced(NamedTuple):
+    """What a function did. The prologue's outputs are the consts, then its own checks."""
+
+    inputs: list[Value]
+    keys: list[Value]  # one for each random draw
+    consts: list[Value]
+    outputs: list[Value]
+    checks: list[Value]  # of indices: they may raise, so they run even if unread
+    prologue: Graph
+
+
+class Trace(Observer):
+    """Hears of each operation from the engine.
+
+    Attributes:
+        leaves: the tensors that the function used, and that were neither given nor computed.
+        seen: the leaves whose numbers reached Python, so that the graph may hold only for those.
+        bail_out: what the function did that a graph cannot do, where, and the remedy.
+    """
+
+    def __init__(self, outer: Trace | None = None) -> None:
+        self.outer = outer
+        self.recording, self.source = thread.mode.recording, caller()
+        self.scopes = MovedScopes(thread.mode.scope, None)
+        self.values: dict[Variable, Value] = {}
+        self.varying: set[Value] = set()
+        self.leaves: dict[Value, Tensor] = {}
+        self.seen: list[Tensor] = []
+        self.inputs: list[Value] = []
+        self.keys: list[Value] = []
+        self.checks: list[Value] = []
+        self.indices: list[Tensor] = []  # all that were checked, also those that raised
+        self.bail_out: str | None = None
+        self.count = self.sites = 0
+
+    def run(self, function: Function, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """Call `function`, and record what it does."""
+        self.inputs = [self._input(each) for each in inputs]
+        with override(observers=(*thread.mode.observers, self)):
+            results = function(list(inputs))
+        self.outputs = [self._varied(self.value(each)) for each in results]
+        return results
+
+    def traced(self) -> Traced:
+        """The graph, with each operation's line, name, and place inside this call."""
+        for variable, value in self.values.items():
+            value.name = variable.name
+        checks = [each for each in self.checks if each in self.varying]
+        nodes = Graph(self.inputs + self.keys, self.outputs + checks).nodes
+        read = [each for node in nodes if node in self.varying for each in node.inputs]
+        consts = list(dict.fromkeys(each for each in read if each not in self.varying))
+        once = consts + [each for each in self.checks if each not in self.varying]
+        leaves = [each for each in Graph([], once).nodes if each.operation is None]
+        return Traced(self.inputs, self.keys, consts, self.outputs, checks, Graph(leaves, once))
+
+    def value(self, tensor: Tensor) -> Value:
+        """The value that stands for `tensor`."""
+        found = self.values.get(tensor.node or tensor.variable())
+        if found is None:
+            found = self.values[tensor.variable()] = self._new(tensor.array, None, [])
+            self.leaves[found] = tensor
+            if self.outer is not None and self.outer.varies(tensor):
+                self.varying.add(found)
+        return found
+
+    def _input(self, tensor: Tensor) -> Value:
+        value = self.values[tensor.variable()] = self._new(tensor.array, None, [])
+        self.varying.add(value)
+        return value
+
+    def _new(self, like: Any, operation: Operation | None, inputs: list[Value]) -> Value:
+        self.count += 1
+        if self.count == MAX_VALUES:
+            self.on_effect(f"has more than {MAX_VALUES} values", "do its inner loops with arrays")
+        value = Value(self.count, (like.shape, like.dtype), operation, inputs)
+        if operation is not None:
+            mode = thread.mode
+            source = mode.source or caller(3)
+            # Our own operations, such as those of resets, belong to whichever line makes the call.
+            value.source = None if source == self.source else source
+            value.scope = self.scopes[mode.scope]
+            if not self.varying.isdisjoint(inputs):
+                self.varying.add(value)
+        return value
+
+    def _varied(self, value: Value) -> Value:
+        """`value`, outside the prologue."""
+        if value not in self.varying:
+            self.varying.add(value := self._new(value, IDENTITY, [value]))
+        return value
+
+    # What the engine reports
+
+    def intercept(self, operation: Operation, inputs: Sequence[Tensor]) -> Any:
+        if isinstance(operation, CheckIndex):
+            self.indices += inputs
+
+    def on_forward(self, operation: Operation, inputs: Sequence[Tensor], out: Tensor) -> None:
+        if self.count >= MAX_VALUES:
+            return
+        value = self._function(operation, inputs, out) if type(operation) is UserOperation else None
+        if value is None:
+            operands = [self.value(each) for each in inputs]
+            if type(operation) is ClipGradient:
+                operation = ClipGradient(self._site())
+                # In the prologue it would clip the sum of all steps' gradients.
+                operands[0] = self._varied(operands[0]) if out.is_tracked() else operands[0]
+            value = self._new(out.array, operation, operands)
+        if isinstance(operation, CheckIndex):
+            self.checks.append(value)
+        if self.recording and not thread.mode.recording:
+            value = self._new(value, HOLD, [value])
+        self.values[out.variable()] = value
+
+    def _site(self) -> int:
+        self.sites += 1
+        return self.sites
+
+    def on_draw(self, key: Tensor) -> None:
+        self.keys.append(self._input(key))
+
+    def varies(self, tensor: Tensor) -> bool:
+        if tensor.node in self.values:
+            return self.values[tensor.node] in self.varying
+        return self.outer is not None and self.outer.varies(tensor)
+
+    def on_read(self, tensor: Tensor, action: str, remedy: str) -> None:
+        if self.varies(tensor):
+            self.on_effect(action, remedy)
+        else:
+            behind = Graph([], [self.value(tensor)]).nodes
+            self.seen += [self.leaves[each] for each in behind if each in self.leaves]
+
+    def on_effect(self, action: str, remedy: str) -> None:
+        self.bail_out = self.bail_out or reason(action, line_of(caller()), remedy)
+
+    # A user's Function
+
+    def _function(self, call: UserOperation, inputs: Sequence[Tensor], out: Tensor) -> Value | None:
+        """The function ran on bare arrays. To see inside, run it again, and its rule, on tensors.
+
+        That is only done if nobody can notice.
+        """
+        operation = UserOperation(call.original)
+        if effect := Walk((call.original.forward, call.original.backward)).possible_effect():
+            self.on_effect(f"has a Function that {effect}", "let it only compute its results")
+            return None
+        try:
+            with private_stream(0), np.errstate(all="ignore"), override(observers=(self,)):
+                result = self._forward(operation, inputs)
+                if thread.mode.recording and out.dtype.kind == "f":
+                    return self._with_rule(operation, result, inputs, out)
+                return result
+        except Exception as error:
+            action = f"has a Function that raised {error!r} when it was given tensors"
+            self.on_effect(action, "write it with ts operations")
+            return None
+
+    def _forward(self, operation: UserOperation, inputs: Sequence[Tensor]) -> Value:
+        arguments: Sequence[Any] = inputs
+        if not any(map(self.varies, inputs)):  # then it runs only once, and may call anything
+            arguments = [read_only(each.numpy()) for each in inputs]
+        recording, self.recording = self.recording, False  # one HOLD below covers all of it
+        try:
+            result = self.value(operation.evaluate(*arguments))
+        finally:
+            self.recording = recording
+        return self._new(result, HOLD, [result])
+
+    def _with_rule(
+        self, operation: UserOperation, result: Value, inputs: Sequence[Tensor], out: Tensor
+    ) -> Value:
+        inner, positions = Trace(outer=self), list[int]()
+
+        def rule(given: list[Tensor]) -> list[Tensor]:
+            gradients = operation.backward(*given)
+            positions.extend(n for n, each in enumerate(gradients, 1) if each is not None)
+            return [each for each in gradients if each is not None]
+
+        arrays = [np.ones_like(out.array), out.array, *[each.array for each in inputs]]
+        with override(observers=()):
+            inner.run(rule, [wrap(each) for each in arrays])
+        if inner.keys:
+            self.on_effect("draws random numbers in a Function's backward", "draw them in forward")
+        self.bail_out = self.bail_out or inner.bail_out
+        for each in inner.seen:
+            self.on_read(each, "reads a tensor's values in a Function", "use ts operations")
+        closed_over = [each for each in Graph(inner.inputs, inner.outputs).nodes if not each.inputs]
+        graph = Graph(inner.inputs + closed_over, inner.outputs)
+        if any(each.is_tracked() for each in inputs) and not graph.is_linear_in(graph.inputs[0]):
+            result = self._varied(result)  # the prologue would give it the sum of all gradients
+        others = map(self.value, [*inputs, *[inner.leaves[each] for each in closed_over]])
+        code, site = getattr(operation.function.backward, "__code__", None), self._site()
+        custom = CustomGradient(operation.name, code, len(inputs), graph, tuple(positions), site)
+        return self._new(result, custom, [result, *others])
+
+
+def reason(action: str, line: Any, remedy: str) -> str:
+    """Why something does not compile, in words that follow its name."""
+    return f"{action}, at {line}\nTo compile it, {remedy}."

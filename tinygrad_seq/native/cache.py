@@ -1,0 +1,44 @@
+"""Caches of traces and of machine code."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Hashable
+from typing import Any
+
+from tinygrad_seq.native.lock import compiling
+
+
+class Recent:
+    """A cache that forgets what has gone unused the longest. An entry in use lives on."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.entries: dict[Hashable, list[Any]] = {}  # a value, and when it was last used
+        self.clock = itertools.count()
+        _caches.add(self)
+
+    def get(self, key: Hashable) -> Any:
+        entry = self.entries.get(key)  # keys are large, so this hashes one only once
+        if entry is None:
+            return None
+        entry[1] = next(self.clock)
+        return entry[0]
+
+    def put(self, key: Hashable, value: Any) -> Any:
+        with compiling:
+            self.entries[key] = [value, next(self.clock)]
+            if len(self.entries) > self.size:
+                del self.entries[min(self.entries.items(), key=lambda item: item[1][1])[0]]
+        return value
+
+
+_caches: weakref.WeakSet[Recent] = weakref.WeakSet()
+
+
+def clear_caches() -> None:
+    """Forget every trace and all compiled code, but for what a live graph or stream holds."""
+    with compiling:
+        for cache in _caches:
+            cache.entries = {}

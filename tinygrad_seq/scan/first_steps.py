@@ -1,0 +1,103 @@
+"""Getting compiled code for a scan, from an earlier call or from the plain loop's first steps."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+from tinygrad_seq import ops
+from tinygrad_seq.autograd.mode import override, thread
+from tinygrad_seq.autograd.tensor import Tensor
+from tinygrad_seq.capture.capturing import Capture, reused
+from tinygrad_seq.capture.guards import kinds
+from tinygrad_seq.capture.trace import reason
+from tinygrad_seq.errors import CompileError
+from tinygrad_seq.scan.arguments import Scan
+from tinygrad_seq.scan.compiled import Body, CompiledScan, prepare
+from tinygrad_seq.scan.steps import Pair, as_graph, flattened, number_type, widens
+from tinygrad_seq.tree import LEAF, Structure
+
+Prepared = tuple[CompiledScan, list[Tensor]]
+
+
+class Ready(Exception):
+    """Ends the plain loop, because compiled code can take over from the start."""
+
+    def __init__(self, prepared: Prepared) -> None:
+        self.prepared = prepared
+
+
+def from_earlier_call(call: Scan) -> Prepared | None:
+    """The scan as one operation, if its step has been traced before and is still the same."""
+    found = reused(_root(call), _kind_of_call(call))
+    if found is None:
+        return None
+    body, consts = found
+    call.flat.y_structure = body.y_structure
+    return prepare(call, body, consts)
+
+
+def _root(call: Scan) -> Any:
+    return (call.flat.step, *call.fresh) if call.fresh else call.flat.step
+
+
+def _kind_of_call(call: Scan) -> Hashable:
+    nesting = call.flat.x_structure, call.flat.state_structure
+    return nesting, call.step is call.flat, *kinds(call.xs + call.state, len(call.xs))
+
+
+class FirstSteps:
+    """A scan's step, which is recorded until it raises `Ready`, or the CompileError of `refuse`.
+
+    That takes one step, or more if the state's dtypes have yet to settle.
+    """
+
+    def __init__(self, call: Scan, refuse: Any) -> None:
+        self.call, self.refuse = call, refuse
+        classes = _classes(call.flat.x_structure, call.flat.state_structure)
+        self.capture: Capture | None = Capture(_root(call), classes)
+        self.outside = {"scope": thread.mode.scope, "observers": thread.mode.observers}
+        self.ys: list[list[Tensor]] = []
+
+    def __call__(self, x: list[Tensor], state: list[Tensor]) -> Pair:
+        if (capture := self.capture) is None:
+            return self.call.step(x, state)
+        results = capture.run(flattened(self.call.step, len(x)), x + state)
+        y, new = results[: len(results) - len(state)], results[len(results) - len(state) :]
+        self.ys.append(y)
+        try:
+            if capture.bail_out:
+                raise CompileError(f"the step {capture.bail_out}")
+            if list(map(number_type, state)) == list(map(number_type, new)):
+                with override(**self.outside):
+                    raise Ready(self._prepared(capture, state))
+            # A promotion may pass from one part of the state to the next.
+            if not all(map(widens, state, new)) or len(self.ys) > 2 * len(state):
+                remedy = "start from a state of the dtype that the step returns"
+                action = reason("narrows the dtype of its state", capture.line(), remedy)
+                raise CompileError(f"the step {action}")
+        except CompileError as error:
+            self.capture = None
+            self.refuse(error)
+        return y, new
+
+    def _prepared(self, capture: Capture, state: list[Tensor]) -> Prepared:
+        call, traced = self.call, capture.trace.traced()
+        y_dtypes = [ops.convert.promote_all(column)[0].dtype for column in zip(*self.ys)]
+        consts = capture.consts(traced)
+        body = Body(as_graph(traced, len(call.xs)), len(traced.keys), call, state, consts, y_dtypes)
+        try:
+            prepared = prepare(call, body, consts)
+        except CompileError as error:  # the passes know the cause, but not whose step it is
+            cause, _, remedy = str(error).partition("\n")
+            raise CompileError(f"{cause.rstrip('.')}, in {capture.line()}\n{remedy}") from None
+        capture.accept(_kind_of_call(call), traced, body)
+        return prepared
+
+
+def _classes(*structures: Structure) -> Iterator[type]:
+    """Those of the containers in a step's arguments, such as a named tuple with methods."""
+    for structure in structures:
+        if structure is not None and structure != LEAF:
+            yield structure[0]
+            yield from _classes(*structure[2])
