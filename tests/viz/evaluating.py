@@ -1,7 +1,6 @@
 """Computing what printed equations say, as a reader would: from their text alone."""
 
 import functools
-import itertools
 import math
 import re
 import unicodedata
@@ -110,19 +109,19 @@ def evaluated(equations, given, **functions):
         "call": lambda name: function_called(name, FUNCTIONS | functions),
         "side_by_side": lambda *parts: np.concatenate([np.atleast_1d(p) for p in parts], -1),
     }
-    sections = [section.splitlines() for section in str(equations).split("\n\n")]
+    lines = [re.split(r" \+?= ", line) for line in str(equations).splitlines()]
+    lines = [sides for sides in lines if len(sides) == 2]
     # The weights are cut under "where", which comes after the lines that use their blocks.
-    lines = [line for line in itertools.chain(*sections) if re.search(r" \+?= ", line)]
-    is_weight = re.compile(rf"\[.*\] = (?:split\()?({NAME})").match
-    lines.sort(key=lambda line: not (is_weight(line) and is_weight(line)[1] in given))
-    for line in lines:
-        left, right = re.split(r" \+?= ", line, maxsplit=1)
+    whole_in = re.compile(rf"(?:split\()?({NAME})").match
+    cuts = [sides for sides in lines if (name := whole_in(sides[0])) and name[1] in given]
+    assert all(right.startswith("[") for _, right in cuts)
+    for left, right in [sides[::-1] for sides in cuts] + [s for s in lines if s not in cuts]:
         targets, results = [left], [eval(as_python(right), names)]
         if left.startswith("["):
             targets, (whole,) = left[1:-1].split(", "), results
             results = whole if isinstance(whole, list) else np.split(whole, len(targets), -1)
-            values[f"blocks of {is_weight(line)[1]}"] = targets
-        assert values.keys().isdisjoint(targets), line
+            values[f"blocks of {whole_in(right)[1]}"] = targets
+        assert values.keys().isdisjoint(targets), left
         values.update(zip(targets, results, strict=True))
     return values
 

@@ -93,7 +93,7 @@ def test_every_form_of_the_classic_cells(flags):
 
 
 def test_blocks_of_unequal_sizes():
-    assert "= split(W, [8, 16, 24, 32, 36])" in holds(cells.ONLSTMCell(3, 8, chunk_size=2), "h c")
+    assert "split(W, [8, 16, 24, 32, 36]) = " in holds(cells.ONLSTMCell(3, 8, chunk_size=2), "h c")
 
 
 FORMULAS = [
@@ -134,9 +134,9 @@ def test_the_lstm_is_the_textbooks():
         "y = h",
         "",
         "where",
-        "[W_i, W_f, W_c̃, W_o] = W",
-        "[U_i, U_f, U_c̃, U_o] = U",
-        "[b_i, b_f, b_c̃, b_o] = b",
+        "W = [W_i, W_f, W_c̃, W_o]",
+        "U = [U_i, U_f, U_c̃, U_o]",
+        "b = [b_i, b_f, b_c̃, b_o]",
     ]
     line = r"{c_{t}} &= f_{t} \circ c_{t-1} + i_{t} \circ \tilde{c}_{t} \\"
     assert line in equations.latex().splitlines()

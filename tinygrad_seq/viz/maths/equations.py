@@ -32,9 +32,9 @@ from tinygrad_seq.viz.maths.writing import (
 FORWARD = Written("", "")
 WHERE = Written("where", r"\text{where}")
 BACKWARD = Written(
-    "backward, with δv for the gradient of v, and δv⁺ for what the next step sends back to v",
-    r"\text{backward, with } \delta v \text{ for the gradient of } v \text{, and } \delta v^{+}"
-    r"\text{ for what the next step sends back to } v",
+    "backward (δ marks a gradient, and ⁺ what the next step sends)",
+    r"\text{backward (} \delta \text{ marks a gradient, and } {}^{+}"
+    r"\text{ what the next step sends)}",
 )
 SUMMED = Written("and summed over the steps", r"\text{and summed over the steps}")
 
@@ -202,4 +202,5 @@ def _cut(partition: Partition) -> Equation:
     if len({block.shape for block in partition.blocks}) > 1:
         ends = np.cumsum([block.shape[-1] for block in partition.blocks[:-1]])
         whole = called("split", [whole, word(str(ends.tolist()))])
-    return Equation(side_by_side([mention(block) for block in partition.blocks]), whole)
+    blocks = side_by_side([mention(block) for block in partition.blocks])
+    return Equation(whole, blocks) if partition.whole.is_parameter else Equation(blocks, whole)

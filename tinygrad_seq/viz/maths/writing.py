@@ -72,7 +72,7 @@ def called(function: str, arguments: Sequence[Written]) -> Written:
     stem, dot, rest = function.partition(".")
     name = Written(*FUNCTIONS[stem]) if stem in FUNCTIONS else word(stem)
     return _form(
-        "{}{}({})", r"{}{}\!\left({}\right)", ATOM, name, word(dot + rest), listed(arguments)
+        "{}{}({})", r"{}{}{\left({}\right)}", ATOM, name, word(dot + rest), listed(arguments)
     )
 
 
@@ -194,7 +194,7 @@ def _sum(e: Expression, terms: Written) -> Written | None:
         sign = word("sum")
     else:
         return None
-    return _form("{}({})", r"{}\!\left({}\right)", ATOM, sign, terms)
+    return _form("{}({})", r"{}{\left({}\right)}", ATOM, sign, terms)
 
 
 def _concatenation(e: Expression, *parts: Written) -> Written | None:
@@ -205,7 +205,7 @@ def _placed(e: Expression, *parts: Written) -> Written:
     written = called("zeros", [literal(size) for size in e.shape])
     for window, part in zip(e.settings["windows"], parts):
         place = word(f".at{window_text(window, e.shape)}.add")
-        written = _form("{}{}({})", r"{}{}\!\left({}\right)", ATOM, written, place, part)
+        written = _form("{}{}({})", r"{}{}{\left({}\right)}", ATOM, written, place, part)
     return written
 
 
@@ -218,7 +218,7 @@ def _einsum(e: Expression, *operands: Written) -> Written:
 def _gather(e: Expression, table: Written, index: Written) -> Written | None:
     if e.settings["aligned"]:
         return None
-    return _form("{}[{}]", r"{}\!\left[{}\right]", ATOM, table.within(ATOM), index)
+    return _form("{}[{}]", r"{}{\left[{}\right]}", ATOM, table.within(ATOM), index)
 
 
 _FORMS: dict[str, Callable[..., Written | None]] = {
