@@ -73,9 +73,27 @@ def test_an_impure_step_is_refused_after_one_ordinary_step(name):
     np.testing.assert_array_equal(after(refused), after(lambda step: run(step, False, XS[:1])))
 
 
-@pytest.mark.parametrize("name", ["attribute_of_a_cell", "tensor_assign", "numpy_generator"])
+CANNOT_BE_COPIED = [
+    "bound_next",
+    "context_variable",
+    "generator",
+    "itertools_count",
+    "memory_view",
+    "module_imported_in_the_step",
+    "numpy_module",
+    "python_imported_in_the_step",
+    "queue",
+    "read_only_mapping",
+    "thread_local",
+    "weak_proxy",
+    "weak_reference",
+]
+
+
+@pytest.mark.parametrize("name", sorted(IMPURE.keys() - CANNOT_BE_COPIED))
 def test_a_scan_of_no_steps_leaves_no_mark(name):
     expected = two_calls(IMPURE[name], False)[0]
+    ts.seed(0)
     step = IMPURE[name]()
     assert run(step, xs=XS[:0]).shape == (0, 2, 3)
     np.testing.assert_array_equal(run(step, False), expected)

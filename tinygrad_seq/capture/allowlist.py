@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import array
 import builtins
+import contextlib
 import functools
 import gc
 import sys
@@ -40,7 +41,7 @@ from tinygrad_seq.autograd.tensor import Tensor
 from tinygrad_seq.capture.bytecode import Site
 
 MAX_ARRAY_BYTES = 1 << 28
-_WRITTEN_IN_C = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
+WRITTEN_IN_C = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 
 
 class Trust(Enum):
@@ -135,7 +136,7 @@ def trust_in(each: Any) -> Trust:
     trust = trust_in_module(home := str(each.__module__))
     if not isinstance(each, type):
         return Trust.PURE if trust is Trust.PURE else Trust.NONE
-    if each.__flags__ & _WRITTEN_IN_C:
+    if each.__flags__ & WRITTEN_IN_C:
         return trust if trust is Trust.PURE else Trust.NONE
     # A class made by `exec` or `make_dataclass` claims a standard module that does not hold it.
     is_made = home in ("builtins", "types", "abc") and each.__name__ not in vars(sys.modules[home])
@@ -255,7 +256,16 @@ def layout_of(kind: type) -> Layout:
     return _layouts[kind]
 
 
+def attributes_of(instance: Any) -> dict[str, Any]:
+    """Those in its dict and those in its slots."""
+    attributes = dict(vars(instance)) if type(instance).__dictoffset__ else {}
+    for name in layout_of(type(instance)).slots:
+        with contextlib.suppress(AttributeError):  # not yet assigned
+            attributes[name] = object.__getattribute__(instance, name)
+    return attributes
+
+
 def _is_transparent(base: type) -> bool:
     """Whether all that one class adds to its instances shows in their attributes."""
-    is_plain = not base.__flags__ & _WRITTEN_IN_C or base in (object, SimpleNamespace, Generic)
+    is_plain = not base.__flags__ & WRITTEN_IN_C or base in (object, SimpleNamespace, Generic)
     return is_plain and trust_in(base) is not Trust.NONE

@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import bisect
 import builtins
-import contextlib
 import functools
 import sys
 import weakref
@@ -349,7 +348,7 @@ class Walk:
         if layout.contents:
             self._read(position, layout.contents)
         if layout.slots or (kind.__dictoffset__ and kind not in allowlist.CONTENTS):
-            space = functools.partial(_with_slots, layout.slots) if layout.slots else vars
+            space = allowlist.attributes_of if layout.slots else vars
             self._spaces.append((position, space, set(), True))
             if layout.has_unread_methods:
                 self._whole.add(position)
@@ -398,14 +397,6 @@ def _closure(function: FunctionType) -> Iterator[Any]:
             yield cell.cell_contents
         except ValueError:  # not yet assigned
             yield _MISSING
-
-
-def _with_slots(slots: list[str], instance: Any) -> dict[str, Any]:
-    attributes = dict(vars(instance)) if type(instance).__dictoffset__ else {}
-    for name in slots:
-        with contextlib.suppress(AttributeError):  # not yet assigned
-            attributes[name] = object.__getattribute__(instance, name)
-    return attributes
 
 
 _names_of_layers: dict[CodeType, set[str]] = {}

@@ -8,8 +8,7 @@ from typing import Any
 from tinygrad_seq.autograd.mode import override
 from tinygrad_seq.autograd.nodes import functions_behind, next_order
 from tinygrad_seq.autograd.tensor import Tensor
-from tinygrad_seq.check.reach import walk
-from tinygrad_seq.check.replica import Replica
+from tinygrad_seq.check.replica import find_model, replica
 from tinygrad_seq.compiler.graph import type_text
 from tinygrad_seq.compiler.kernels import Product, Statement
 from tinygrad_seq.compiler.program import Program
@@ -50,7 +49,7 @@ def explain(step_or_layer: Any, xs: Any, state: Any = None, **scan_options: Any)
     """
     options = scan_options | {"compile": True}
     arguments = step_or_layer, xs, state, options
-    step_or_layer, xs, state, options = Replica(walk([("", arguments)])).of(arguments)
+    step_or_layer, xs, state, options = replica(find_model([("", arguments)])).of(arguments)
     start = next_order()
     try:
         with collecting() as scans, private_stream(*get_state()), override(observers=()):

@@ -15,7 +15,7 @@ from tinygrad_seq.autograd.mode import Observer, override, thread
 from tinygrad_seq.autograd.operation import Operation
 from tinygrad_seq.autograd.place import is_ours
 from tinygrad_seq.autograd.tensor import Tensor
-from tinygrad_seq.check.reach import dotted_globals
+from tinygrad_seq.capture.parts import named_globals
 
 WAYS_OUT = {Tensor.numpy.__code__, Tensor.item.__code__}
 
@@ -64,7 +64,7 @@ class Probe(Observer):
             callable(value) and getattr(value, "__self__", None) is generator
             for code, space in self._globals.items()
             if not is_ours(code.co_filename)
-            for _, _, value in dotted_globals(code, space)
+            for _, _, value in named_globals(code, space)
         )
 
     def on_forward(self, operation: Operation, inputs: Sequence[Tensor], out: Tensor) -> None:

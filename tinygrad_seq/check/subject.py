@@ -17,17 +17,17 @@ from tinygrad_seq.autograd.mode import override
 from tinygrad_seq.autograd.nodes import FunctionNode, Variable, functions_behind, next_order
 from tinygrad_seq.autograd.operation import apply
 from tinygrad_seq.autograd.tensor import Tensor, wrap
-from tinygrad_seq.check.differences import random_weights
-from tinygrad_seq.check.generators import (
+from tinygrad_seq.capture.generators import (
     GLOBAL_GENERATORS,
     is_generator,
     replaying,
     rewind,
     state_of,
 )
+from tinygrad_seq.capture.parts import Found
+from tinygrad_seq.check.differences import random_weights
 from tinygrad_seq.check.probe import Probe
-from tinygrad_seq.check.reach import Reached, walk
-from tinygrad_seq.check.replica import Replica
+from tinygrad_seq.check.replica import find_model, replica
 from tinygrad_seq.ops.random import get_state, private_stream
 from tinygrad_seq.tree import flatten, tree_map
 
@@ -64,7 +64,7 @@ class Subject:
             named.append(("state", self.keywords["state"]))
 
         self.random_state = get_state()
-        self._reached = walk(named, [("", fn), *self.keywords.items()], [("", self.fn)])
+        self._reached = find_model(named, [("", fn), *self.keywords.items()], [("", self.fn)])
         self._given = {id(each) for each in flatten([value for _, value in named])[0]}
         self._own = {id(each) for each in fn.parameters()} if isinstance(fn, nn.Module) else set()
         self._generators: list[tuple[Any, bytes]] = []  # borrowed, each with its state
@@ -158,7 +158,7 @@ class Subject:
 
     def _borrow(self, probe: Probe) -> None:
         self._replica.reset()  # which frees what the run left in the copy
-        copies = set(map(id, self._replica.copies.values()))
+        copies = set(map(id, self._replica.twins.values()))
         modules = [(type(each).__name__, each) for each in probe.modules.values()]
         tensors = [
             ("", each)
@@ -166,7 +166,7 @@ class Subject:
             if each.is_tracked() or key in self._reached
         ]
         # The outer modules come first, so that tensors get the fuller names.
-        used = walk(*[[root] for root in modules + tensors if id(root[1]) not in copies])
+        used = find_model(*[[root] for root in modules + tensors if id(root[1]) not in copies])
         borrowed = {
             key: found
             for key, found in used.items()
@@ -189,9 +189,9 @@ class Subject:
             seeds.append(seed)
         self._levels.append((seeds, targets))
 
-    def _copy(self, borrowed: dict[int, Reached]) -> None:
+    def _copy(self, borrowed: dict[int, Found]) -> None:
         """Copy all but `borrowed`, and make a leaf of every floating tensor."""
-        self._replica = Replica(self._reached, borrowed)
+        self._replica = replica(self._reached, borrowed)
         self._leaves: list[Leaf] = []
         unseen = {key: found for key, found in borrowed.items() if key not in self._reached}
         for key, found in (self._reached | unseen).items():

@@ -13,10 +13,11 @@ from tinygrad_seq import ops
 from tinygrad_seq.autograd.function import Function
 from tinygrad_seq.autograd.mode import override, thread
 from tinygrad_seq.autograd.place import is_ours
+from tinygrad_seq.capture.copying import scratch_copy
 from tinygrad_seq.errors import CompileError, NotCompiledWarning
 from tinygrad_seq.native import float_errors, target
 from tinygrad_seq.ops.random import private_stream
-from tinygrad_seq.scan.arguments import Scan, checked
+from tinygrad_seq.scan.arguments import Scan, checked, twin
 from tinygrad_seq.scan.compiled import run_compiled
 from tinygrad_seq.scan.first_steps import FirstSteps, Ready, from_earlier_call
 from tinygrad_seq.scan.loop import run_loop
@@ -103,8 +104,10 @@ class _Unaffected(Function):
 def _without_steps(call: Scan) -> Pair:
     """Zero outputs and the initial state."""
     x, ys = [ops.zeros(each.shape[1:], each.dtype) for each in call.xs], []
+    # Only the step knows the shapes of its outputs, so a copy of it runs once.
+    call.flat.step = scratch_copy(call.flat.step)
     with override(observers=()), private_stream(0), np.errstate(all="ignore"):
-        outputs, _ = call.step(x, call.state)
+        outputs, _ = call.step(x, list(map(twin, call.state)))
     for y in outputs:
         if call.loop.mask is not None:
             require_batch_axis([y], call.loop.mask.shape[1])
