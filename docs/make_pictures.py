@@ -43,6 +43,28 @@ def lstm_gates():
     return viz.draw(h, detail="gates", gradients=False)
 
 
+def saturated_rnn():
+    layer = nn.Recurrent(nn.RNNCell(3, 4))
+    layer.cell.U.assign(np.eye(4))
+    layer.cell.W.assign(np.linspace(0.5, 1, 12).reshape(3, 4))
+    xs = np.random.default_rng(0).normal(size=(200, 2, 3)) / 50
+    xs[120] = 2.5
+    loss = layer(xs)[1].sum()
+    return viz.step_through(loss)
+
+
+def timeline(browser):
+    """Open the step at which the gradient drops."""
+    page = browser.new_page(
+        viewport={"width": 1280, "height": 720}, device_scale_factor=1.5, reduced_motion="reduce"
+    )
+    page.set_content(saturated_rnn().html)
+    page.locator(".fold").click()
+    page.locator(".tgs-tick", has_text="120").click()
+    page.mouse.move(0, 0)
+    page.screenshot(path=IMAGES / "timeline.png")
+
+
 def screenshot(browser, walkthrough, name, size, words):
     """Step backward until the panel holds all of `words`, and save what the page shows."""
     page = browser.new_page(viewport=size, device_scale_factor=1.5, reduced_motion="reduce")
@@ -67,6 +89,7 @@ def main():
         screenshot(browser, chain_rule(), "chain-rule.png", size, ["u1 = a × b"])
         size = {"width": 1280, "height": 1010}
         screenshot(browser, lstm(), "step-through.png", size, ["t = 1", "= f × c[0]"])
+        timeline(browser)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """Reading a picture back from its markup, and the models that the tests draw."""
 
+import base64
+import copy
 import json
 import re
 from xml.etree import ElementTree
@@ -7,7 +9,7 @@ from xml.etree import ElementTree
 import numpy as np
 
 import tinygrad_seq as ts
-from tinygrad_seq import nn
+from tinygrad_seq import cells, nn
 
 SVG = "{http://www.w3.org/2000/svg}"
 HOSTILE = ["</script><script>window.ran=1</script>", '"><img src=x onerror="window.ran=1">', "<!--"]
@@ -21,8 +23,35 @@ class Told:
         self.__dict__.update(json.loads(text))
 
     def array(self, index):
-        summary = self.arrays[index]
-        return np.array(summary["numbers"].split(), float).reshape(summary["shape"])
+        """A whole array with NaN for its padding, or else the numbers of its summary."""
+        layout, packed, *_ = self.arrays[index]
+        layout = self.layouts[layout]
+        numbers = np.frombuffer(base64.b64decode(packed), "<f4" if layout["single"] else "<f8")
+        if not layout["whole"]:
+            return numbers
+        array = numbers.reshape(layout["shape"]).astype(float)
+        if padding := layout["padding"]:
+            np.moveaxis(array, padding["axis"], 0)[padding["rows"]] = np.nan
+        return array
+
+    def step(self, time, loop=0):
+        """The story of a step that is opened from the timeline."""
+        (form,) = [each for each in self.loops[loop]["forms"] if time in each["steps"]]
+        row = form["steps"].index(time)
+
+        def word(blank):
+            return json.dumps(form["words"][int(blank[1])][row])[1:-1]
+
+        step = copy.copy(self)
+        vars(step).update(
+            json.loads(re.sub(r"\\uffff(\d+)\\uffff", word, json.dumps(form["story"])))
+        )
+        columns = (each[row] if isinstance(each, list) else each for each in form["arrays"])
+        step.arrays = [self.arrays[index] for index in columns]
+        return step
+
+    def value(self, name):
+        return self.array(self.variable(name)["value"])
 
     def variable(self, name):
         (found,) = [each for each in self.variables if name in (each["name"], each["path"])]
@@ -101,6 +130,17 @@ def encoder_and_decoder():
     _, h = encoder(embed(tokens))
     ys, _ = decoder(embed(tokens[:3]), h)
     return ts.cross_entropy(head(ys), tokens[1:4])
+
+
+def attention(nan_at=None):
+    """The masked attention of docs/cells.md, for 30 steps."""
+    xs, lengths = sequence(30, 8), np.array([20, 5, 12, 20, 9, 1, 17, 3])
+    encoded, _ = nn.Recurrent(cells.MGUCell(3, 8))(xs[:20], lengths=lengths)
+    context = {"memory": encoded.swapaxes(0, 1), "memory_mask": np.arange(20) < lengths[:, None]}
+    if nan_at is not None:
+        xs[nan_at, 2, 1] = np.nan
+    decoder = nn.Recurrent(cells.AttentionDecoderCell(3, 4, n_memory=8))
+    return (decoder(xs, context=context)[0] ** 2).mean().named("loss")
 
 
 def multilayer():

@@ -54,3 +54,19 @@ def test_an_input_that_needs_a_gradient_is_not_a_parameter():
     x = leaf(sequence(1)[0].astype(np.float32))
     layer = nn.Linear(3, 2)
     assert kinds(viz.step_through(layer(x)))["x"] == "input"
+
+
+def test_made_up_names_avoid_the_users(compile):
+    u1, named = leaf(2.0), leaf(3.0, "u2")
+
+    def step(x, h):
+        v2 = (h * u1 + x).named("v1") * named
+        return None, ts.tanh(v2) * 2
+
+    _, state = ts.scan(step, np.ones(1), leaf(1.0), compile=compile)
+    story = Told(viz.step_through(ts.exp(state * u1) + leaf(4.0, "p1")))
+    assert [actor["label"] for actor in story.actors if actor["label"] != "state"] == [
+        *("v3", "v1", "v2", "v4", "v5"),
+        *("u3", "u4", "u5"),
+    ]
+    assert len(set(story.names())) == len(story.names())

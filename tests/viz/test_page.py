@@ -1,74 +1,17 @@
 """The page, driven in Chromium."""
 
 import re
-import shutil
 
 import numpy as np
 import pytest
 
 import tinygrad_seq as ts
+from tests.viz.browsing import notebook, numbers, panel, position, press, view
 from tests.viz.reading import GRAPHS, HOSTILE, Told, leaf, loss_of, scalar_expression
 from tinygrad_seq import nn, viz
 
 pytestmark = pytest.mark.browser
-
-
-@pytest.fixture(scope="module")
-def browser():
-    from playwright.sync_api import sync_playwright
-
-    path = shutil.which("chromium")
-    assert path, "the browser tests need chromium on PATH"
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path)
-
-
-@pytest.fixture
-def visit(browser, tmp_path):
-    """Opens markup from a file. Any script error or further request fails the test."""
-    pages, errors, requests = [], [], []
-
-    def open_page(markup, **options):
-        path = tmp_path / f"{len(pages)}.html"
-        path.write_text(markup, encoding="utf-8")
-        page = browser.new_page(**{"reduced_motion": "reduce"} | options)
-        pages.append(page)
-        page.set_default_timeout(10_000)
-        page.on("pageerror", lambda error: errors.append(error))
-        page.on("request", lambda sent: sent.url == path.as_uri() or requests.append(sent.url))
-        page.goto(path.as_uri())
-        return page
-
-    yield open_page
-    for page in pages:
-        page.close()
-    assert not errors and not requests
-
-
-def notebook(*pictures, body=""):
-    outputs = "".join(picture._repr_html_() for picture in pictures)
-    return f'<!DOCTYPE html><meta charset="utf-8"><body {body}>{outputs}'
-
-
-def position(within):
-    return int(within.locator("input").input_value())
-
-
-def press(within, action):
-    within.locator(f"[data-do={action}]").click()
-
-
-def panel(within):
-    return within.locator(".tgs-panel").inner_text()
-
-
-def view(page):
-    return [*map(float, page.locator(".scene").get_attribute("viewBox").split())]
-
-
-def numbers(locator):
-    cells = locator.locator(":scope > .tgs-number, td")
-    return np.array(cells.evaluate_all("cells => cells.map((cell) => Number(cell.title))"))
+PHONE = {"width": 360, "height": 740}
 
 
 def recurrent(steps=9):
@@ -100,7 +43,7 @@ def test_buttons_slider_and_time_steps(visit):
         press(page, action)
         assert title in panel(page) and "FORWARD" in panel(page)
     fold = page.locator("optgroup[label=Backward] option", has_text="t = 2 … 6")
-    page.locator("select").select_option(fold.get_attribute("value"))
+    page.locator(".tgs-bar select").select_option(fold.get_attribute("value"))
     assert all(words in panel(page) for words in ("BACKWARD", "5 folded steps", "7 of 9 uses"))
     page.locator("input").fill("3")
     assert page.locator(".function.active").get_attribute("data-actor") == "2"
@@ -172,7 +115,7 @@ def test_scalars_show_the_chain_rule_and_end_at_grad(visit):
     loss.backward()
     page.locator("input").fill("13")
     assert "grad × b = (−0.5898) × (−3) = 1.77" in panel(page)
-    assert "∂loss/∂a = −2.359 + 1.77 = −0.5898" in panel(page)
+    assert "∂loss/∂a = −2.3593 + 1.7695 = −0.5898" in panel(page)
     labels = []
     for at in (1, 12, 13):
         page.locator("input").fill(str(at))
@@ -192,8 +135,10 @@ def test_clicked_parameters_show_their_grad(visit, compile):
     for path, parameter in layer.named_parameters():
         page.locator(".variable", has_text=re.compile(f"^layer.{path}")).first.click()
         for role, expected in [("value", parameter), ("gradient", parameter.grad)]:
-            shown = numbers(page.locator(f"[data-role={role}]"))
-            np.testing.assert_allclose(shown, expected.numpy().ravel(), rtol=1e-6)
+            shown, last_row = page.locator(f"[data-role={role}]"), expected.numpy().ravel()[-16:]
+            if expected.ndim == 2:
+                shown.locator("select").select_option(index=len(expected) - 1)
+            np.testing.assert_allclose(numbers(shown), last_row, rtol=1e-6)
         assert "×".join(map(str, parameter.shape)) in panel(page)
     page.keyboard.press("Escape")
     assert "The graph of loss" in panel(page)
@@ -320,3 +265,87 @@ def test_a_deep_model_opens_legibly_and_the_menu_names_its_layers(visit):
     width = menu.bounding_box()["width"]
     menu.evaluate("menu => menu.style.cssText = 'width: max-content; max-width: none'")
     assert width >= menu.bounding_box()["width"]
+
+
+def test_space_plays_after_a_click_and_presses_a_button_that_was_tabbed_to(visit):
+    page = visit(recurrent(3).html)
+    press(page, "backward")
+    seed = position(page)
+    page.keyboard.press(" ")
+    assert position(page) > seed and page.locator("[data-do=play]").inner_text() == "Pause"
+    page.locator("[data-do=start]").focus()
+    page.keyboard.press(" ")
+    assert position(page) == 0
+
+
+def test_a_pinch_zooms_about_the_fingers(visit):
+    page = visit(recurrent(3).html, viewport=PHONE, has_touch=True, is_mobile=True)
+    node, touch = page.locator('[data-actor="20"]'), page.context.new_cdp_session(page)
+    press(page, "fit")
+
+    def centre_and_size():
+        box = node.bounding_box()
+        return box["x"] + box["width"] / 2, box["y"] + box["height"] / 2, box["width"]
+
+    x, y, size = centre_and_size()
+    for kind, reach in [("touchStart", 30), ("touchMove", 45), ("touchMove", 60), ("touchEnd", 0)]:
+        fingers = [{"x": x + side * reach, "y": y} for side in (-1, 1) if reach]
+        touch.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": fingers})
+    assert centre_and_size() == pytest.approx((x, y, 2 * size), abs=1)
+    assert page.locator(".chosen").count() == 0
+
+
+@pytest.mark.parametrize("name", ["scalars", "folded", "nan"])
+def test_it_fits_a_phone(visit, name):
+    page = visit(viz.step_through(GRAPHS[name]()).html, viewport=PHONE)
+    press(page, "fit")
+    for fold in page.locator(".fold").all()[:1]:
+        fold.click()
+        page.locator(".tgs-charts").click()
+    press(page, "backward")
+    press(page, "next")
+    parts = page.locator(":is(button, select, input, .tgs-count, .tgs-panel, canvas, td):visible")
+    boxes = parts.evaluate_all("all => all.map((each) => each.getBoundingClientRect().toJSON())")
+    assert all(box["left"] >= 0 and box["right"] <= PHONE["width"] for box in boxes)
+    assert page.locator(".tgs-walk").bounding_box()["height"] == PHONE["height"]
+    assert page.locator(".tgs-stage").bounding_box()["height"] > 150
+
+
+def test_an_untrusted_output_does_not_stop_the_others(visit):
+    picture = viz.step_through(scalar_expression()[2])
+    untrusted = re.sub(r"<(style|script)\b.*?</\1>", "", picture._repr_html_(), flags=re.S)
+    page = visit(notebook() + untrusted + notebook(picture, recurrent(3)))
+    for output in page.locator(".tgs-walk").all()[1:]:
+        press(output, "next")
+        assert position(output) == 1
+    assert page.locator(".tgs-live").count() == 2
+
+
+def test_other_keys_are_left_to_the_notebook(visit):
+    page = visit(notebook(recurrent(3)))
+    page.evaluate("""() => {
+        window.heard = [];
+        addEventListener("keydown", (event) => event.defaultPrevented || heard.push(event.key));
+    }""")
+    press(page, "next")
+    for key in ["ArrowRight", "b", "Escape", "a", "ArrowDown", "Shift+Home", "Control+b"]:
+        page.keyboard.press(key)
+    assert page.evaluate("heard") == ["Escape", "a", "ArrowDown", "Shift", "Home", "Control", "b"]
+
+
+def test_made_up_names_avoid_the_users(visit):
+    u1, u2 = leaf(2.0), leaf(3.0)
+    page = visit(viz.step_through(u1 * u2).html)
+    press(page, "next")
+    assert "u3 = u1 × u2" in panel(page)
+
+
+def test_numbers_have_enough_digits_to_be_true(visit):
+    a = leaf(1.0001)
+    page = visit(viz.step_through((a - 1).named("d")).html)
+    press(page, "next")
+    assert "d = 1.0001 − 1 = 0.0001" in panel(page) and "a = 1.0001" in panel(page)
+    assert page.locator(".parameter .label").text_content() == "a = 1.0001"
+    page = visit(viz.step_through(a * np.float32(1.00002) - a).html)
+    page.locator("input").fill("5")
+    assert "∂u2/∂a = −1 + 1.00002" in panel(page)

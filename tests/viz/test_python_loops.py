@@ -60,3 +60,10 @@ def test_a_long_chain_folds():
         y = y + 1
     story = Told(viz.step_through(y))
     assert story.titles()[2] == "t = 2 … 4997" and story.grad("x") == 1 and x.grad is None
+
+
+def test_a_loop_that_python_speeds_up_midway():
+    xs, h = leaf(np.ones((2, 12))), np.zeros(2)
+    for t in range(12):
+        h = ts.tanh(h + xs[:, t])
+    assert steps_of(h) == [["slice", "add", "tanh"]] * 12

@@ -177,14 +177,28 @@ def test_a_second_derivative():
     assert told(ts.grad(x**3, x, create_graph=True)).grad("x") == 12
 
 
-def test_a_large_array_keeps_its_spikes_and_statistics():
-    values = np.zeros((240, 480))
-    values[0, 1], values[-1, -1], values[125, 3] = 1, -2, np.nan
+def test_an_array_too_large_for_the_page_keeps_its_spikes_and_statistics():
+    values = np.zeros((720, 960))
+    values[0, 1], values[-1, -1], values[365, 3], values[400, 3] = 1, -3, np.nan, -np.inf
     story = told(leaf(values, "x").sum())
-    value, grad = (story.arrays[story.variable("x")[key]] for key in ("value", "grad"))
-    shades = np.frombuffer(base64.b64decode(value["shades"]), np.int8).reshape(24, 48)
-    assert (shades[0, 0], shades[-1, -1], shades[12, 0]) == (64, -127, -128)
-    assert np.count_nonzero(shades) == 3 and value["corner"][0] == "0 1 0 0"
-    np.testing.assert_allclose(
-        [*map(float, grad["statistics"].split())], [1, 1, values.size**0.5], 1e-6
-    )
+    packed = story.arrays[story.variable("x")["value"]][2]
+    shades = np.frombuffer(base64.b64decode(packed), np.uint8).reshape(24, 48)
+    assert [shades[0, 0], shades[-1, -1], shades[12, 0], shades[13, 0]] == [252, 0, 255, 253]
+    assert np.count_nonzero(shades != 189) == 4
+    np.testing.assert_array_equal(story.value("x")[:6], [-3, 1, np.nan, 0, 1, 0])
+    np.testing.assert_allclose(story.grad("x")[:3], [1, 1, values.size**0.5], 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("value", "compute", "forward", "backward"),
+    [
+        (1.0001, lambda a: a - 1, "1.0001 − 1", "1"),
+        (1.234567, lambda a: a - 1.234, "1.234567 − 1.234", "1"),
+        (2.0, lambda a: a * 1.0001, "2 × 1.0001", "1 × 1.0001"),
+        (1 / 3, lambda a: a * 2, "0.3333 × 2", "1 × 2"),
+        (5.0, ts.tanh, "tanh(5)", "1 × (1 − 0.9999092 × 0.9999092)"),
+    ],
+)
+def test_worked_sums_have_enough_digits_to_be_true(value, compute, forward, backward):
+    (actor,) = told(compute(leaf(np.float64(value)))).actors
+    assert (actor["worked"], actor["flows"][0]["worked"]) == (forward, backward)

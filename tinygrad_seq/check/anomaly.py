@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -54,17 +54,47 @@ def detect_anomaly() -> Iterator[None]:
     """
     # NumPy's own warnings would come first, and say less.
     quietly = np.errstate(invalid="ignore", divide="ignore", over="ignore")
-    with override(observers=(*thread.mode.observers, _Detector())), quietly:
+    with override(observers=(*thread.mode.observers, Detector())), quietly:
         yield
 
 
-class _Detector(Observer):
+class Anomaly(NamedTuple):
+    """A NaN or an infinity, and where it appeared.
+
+    Attributes:
+        inherited: whether the operation's input held one already.
+    """
+
+    what: str
+    source: Source
+    scope: Scope | None
+    advice: str
+    inherited: bool = False
+
+    def headline(self) -> str:
+        """What happened, at which time step and in which modules."""
+        step = time_step(self.scope)
+        modules = [each.label for each in self.scope.outward() if each.label] if self.scope else []
+        when = "" if step is None else f", at time step {step}"
+        inside = f", in {' > '.join(modules[::-1])}" if modules else ""
+        return self.what + when + inside
+
+    def __str__(self) -> str:
+        return f"{self.headline()}:\n  {line_of(self.source)}\n{self.advice}"
+
+
+class Detector(Observer):
+    """Reports each NaN or infinity that neither padding nor a mask accounts for."""
+
     def __init__(self) -> None:
         # Arrays whose +∞ comes from a mask. They are kept so that their ids stay theirs.
         self.masks: dict[int, Any] = {}
 
+    def report(self, anomaly: Anomaly) -> None:
+        raise AnomalyError(str(anomaly))
+
     def on_forward(self, operation: Operation, inputs: Sequence[Tensor], out: Tensor) -> None:
-        if _is_finite(out.array):
+        if is_finite(out.array):
             return
         arrays = [tensor.array for tensor in inputs]
         bad = _without_empty_rows(self._anomalies(operation, arrays, out.array))
@@ -75,16 +105,17 @@ class _Detector(Observer):
                 origin = f"from {' and '.join(f'{value:.6g}' for value in values)}"
             else:
                 values, origin = arrays, f"from shapes {[array.shape for array in arrays[:4]]}"
+            inherited = not all(map(is_finite, values))
             advice = (
                 "Keep its input inside its domain and range, with an epsilon, ts.clip or a smaller "
                 "learning rate."
-                if all(map(_is_finite, values))
+                if not inherited
                 else "Its input already held NaN or an infinity: look at the data and the weights. "
                 "Padding is ignored only by what is given lengths= or mask=."
             )
-            what = f"{operation.name} gave {_spot(out.array, index)} in the forward pass"
-            place = _place(thread.mode.source or caller(), thread.mode.scope)
-            raise AnomalyError(f"{what}, {origin}{place}\n{advice}")
+            what = f"{operation.name} gave {_spot(out.array, index)} in the forward pass, {origin}"
+            source = thread.mode.source or caller()
+            self.report(Anomaly(what, source, thread.mode.scope, advice, inherited))
 
     def _anomalies(self, operation: Operation, arrays: list[Any], out: Any) -> np.ndarray:
         """Where `out` is not finite, and neither padding nor a mask accounts for it."""
@@ -122,12 +153,10 @@ class _Detector(Observer):
         for verb, grads, advice in sides:
             for grad in grads:
                 array = grad.array if isinstance(grad, Tensor) else grad
-                if not _is_finite(array):
+                if not is_finite(array):
                     spot = _spot(array, _first(~np.isfinite(array)))
-                    raise AnomalyError(
-                        f"{node.name} {verb} a gradient of {spot} in the backward pass"
-                        f"{_place(node.source, node.scope)}\n{advice}"
-                    )
+                    what = f"{node.name} {verb} a gradient of {spot} in the backward pass"
+                    self.report(Anomaly(what, node.source, node.scope, advice))
 
 
 def _without_empty_rows(bad: np.ndarray) -> np.ndarray:
@@ -139,7 +168,7 @@ def _without_empty_rows(bad: np.ndarray) -> np.ndarray:
     return bad
 
 
-def _is_finite(value: Any) -> bool:
+def is_finite(value: Any) -> bool:
     """False only for an array that holds NaN or an infinity."""
     return not isinstance(value, (np.ndarray, np.generic)) or bool(np.isfinite(value).all())
 
@@ -151,11 +180,3 @@ def _first(flags: np.ndarray) -> tuple[int, ...]:
 def _spot(array: Any, index: tuple[int, ...]) -> str:
     value = "NaN" if np.isnan(array[index]) else str(array[index])
     return f"{value} at {list(index)}" if index else value
-
-
-def _place(source: Source, scope: Scope | None) -> str:
-    step = time_step(scope)
-    modules = [each.label for each in scope.outward() if each.label] if scope else []
-    when = "" if step is None else f", at time step {step}"
-    inside = f", in {' > '.join(modules[::-1])}" if modules else ""
-    return f"{when}{inside}:\n  {line_of(source)}"

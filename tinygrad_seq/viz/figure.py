@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_seq.autograd.nodes import FunctionNode, Variable
-from tinygrad_seq.viz.arrays import norm
+from tinygrad_seq.viz.arrays import norm, real_part
 from tinygrad_seq.viz.gate import Gate, drawn_inputs, timeless
 from tinygrad_seq.viz.markup import SMALL_FONT, Point, shortened, text_width
 from tinygrad_seq.viz.names import Names
@@ -204,12 +204,12 @@ class Figure:
         if self.names.kinds[variable] == "constant":
             pass
         elif self.run.values[variable].size == 1:
-            value = f" = {number(self.run.values[variable])}"
+            value = f" = {number(self.run.values[variable], self.names.digits[variable])}"
             if self.gradients and variable in self.run.grads:
                 detail = f"grad {number(self.run.grads[variable])}"
                 widest = "grad −0.0000"  # the page shows running sums here
-        elif not np.isfinite(self.run.values[variable]).all():
-            detail = "NaN" if np.isnan(self.run.values[variable]).any() else "inf"
+        elif alarm := self.alarm(variable):
+            detail = alarm
         elif tile.block.loop is None:
             detail = shortened(shape_text(variable.shape))
 
@@ -219,9 +219,16 @@ class Figure:
             width, height = max(42, 1.12 * max(across, below) + 16), 42.0
         else:
             width, height = max(24, across + (9 if len(label + value) < 3 else 14)), 24.0
-        is_copy = self.run.home(variable) not in (None, tile.block)
+        is_copy = variable.creator is not None and self.run.home(variable) is not tile.block
         tile.boxes[key] = Box(variable, label, value, detail, width, height, is_copy)
         return tile.boxes[key]
+
+    def alarm(self, variable: Variable) -> str:
+        """What is wrong with a value: "NaN", "inf" or nothing. Masks and padding are not wrong."""
+        if variable not in self.run.trouble.reached or self.names.kinds[variable] == "constant":
+            return ""
+        real = real_part(self.run.values[variable], self.run.padding.of(variable))
+        return "NaN" if np.isnan(real).any() else "inf" if np.isinf(real).any() else ""
 
     def _is_data(self, variable: Variable) -> bool:
         # An initial state keeps one box, as the state has in the other steps.

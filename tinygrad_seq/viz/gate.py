@@ -50,18 +50,19 @@ class Gate(Operation):
     name = "gate"
     keeps = Keeps.INPUTS
 
-    def _run(self, values: list[Any], step: Callable[[Operation, list[Any]], Any]) -> Any:
+    def run(self, values: list[Any], step: Callable[[Operation, list[Any]], Any]) -> Any:
+        """The result of the program, given its inputs and numbers, and a way to take a step."""
         for operation, operands in self.program:
             values.append(step(operation, [values[index] for index in operands]))
         return values[-1]
 
     def forward(self, *inputs: Any) -> Any:
-        return self._run([*inputs, *self.numbers], lambda operation, xs: operation.forward(*xs))
+        return self.run([*inputs, *self.numbers], lambda operation, xs: operation.forward(*xs))
 
     def backward(self, arriving: Any, out: Any, *inputs: Any) -> tuple[Any, ...]:
         leaves = [leaf(each) for each in inputs]
         with override(recording=True, observers=()):
-            result = self._run([*leaves, *map(wrap, self.numbers)], apply)
+            result = self.run([*leaves, *map(wrap, self.numbers)], apply)
             found = grad(result, {n: x for n, x in enumerate(leaves) if x.requires_grad}, arriving)
         return tuple(found[n].array if n in found else None for n in range(len(inputs)))
 
@@ -92,7 +93,7 @@ class Gate(Operation):
         def step(operation: Operation, operands: list[Expression]) -> Expression:
             return applied(operation, operands, operation.forward(*(x.value for x in operands)))
 
-        out = self._run([*inputs, *map(constant, self.numbers)], step)
+        out = self.run([*inputs, *map(constant, self.numbers)], step)
         out.symbol = Symbol(chr(_BLANK))
         move_cuts_inward([out])
         blocks = [(e, e.operands[0]) for e in behind([out]) if e is not out and columns_of(e)]

@@ -22,6 +22,7 @@ HEADER = 36.0  # for the step's title, and a wire under it
 FOLD_WIDTH = 116.0
 FOLD_HEIGHT = 190.0
 NARROWEST_STEP = 96.0
+NARROWEST_PADDED_STEP = 160.0  # its title also says which rows
 
 # Graphviz knows nothing of the wires, and its result depends on the order of its input. So a small
 # tile is laid out from several orders, and the tidiest is kept.
@@ -167,7 +168,9 @@ def _wandering(tile: Tile, layout: Layout) -> float:
 
 def _place(tile: Tile, layout: Layout) -> None:
     framed = tile.block.loop is not None
-    tile.width = max(layout.width + 2 * PADDING, NARROWEST_STEP) if framed else layout.width
+    is_padded = tile.block.loop is not None and tile.block.loop.mask is not None
+    narrowest = NARROWEST_PADDED_STEP if is_padded else NARROWEST_STEP
+    tile.width = max(layout.width + 2 * PADDING, narrowest) if framed else layout.width
     tile.height = layout.height + HEADER + PADDING if framed else layout.height
     left, top = (tile.width - layout.width) / 2, HEADER if framed else 0
     for box, (x, y) in zip(tile.boxes.values(), layout.centres):

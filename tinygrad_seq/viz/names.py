@@ -2,11 +2,12 @@
 
 A name given with `.named` comes first. Then come a parameter's place in its module, and the Python
 variable that holds the value. The rest are numbered: v in a time step, u outside loops, p for
-parameters and k for data.
+parameters and k for data. The numbers skip names that the user has.
 """
 
 from __future__ import annotations
 
+import copy
 import itertools
 from collections import Counter
 from collections.abc import Hashable, Iterator
@@ -17,10 +18,11 @@ from tinygrad_seq.autograd.place import Scope
 from tinygrad_seq.autograd.tensor import Tensor
 from tinygrad_seq.nn import Parameter
 from tinygrad_seq.ops.slicing import Slice
+from tinygrad_seq.viz.digits import digits_of_scalars
 from tinygrad_seq.viz.notation import number
 from tinygrad_seq.viz.python_names import Namespace, assigned_to
 from tinygrad_seq.viz.run import Run
-from tinygrad_seq.viz.timeline import Block, moment_of, scopes_around
+from tinygrad_seq.viz.timeline import Block, moment_of, scopes_around, sites_of
 
 MOST_PRIMES = 2  # h, h′ and h′′; later values of h are numbered
 
@@ -31,6 +33,7 @@ class Names:
     Attributes:
         kinds: "parameter", "input", "constant", "named" or "plain".
         paths: for a module's parameter, its name in the whole model.
+        digits: how many to give of each scalar.
     """
 
     def __init__(self, run: Run, namespace: Namespace) -> None:
@@ -38,10 +41,33 @@ class Names:
         self.paths: dict[Variable, str] = {}
         self.kinds: dict[Variable, str] = {}
         self._labels: dict[Variable, str] = {}
-        self._numbers: dict[Hashable, dict[Hashable, int]] = {}
+        self._final: dict[Variable, str] = {}
+        self._made_up: dict[Hashable, dict[Hashable, str]] = {}
+        self._holders: dict[Hashable, tuple[Variable, Block, Block | None]] = {}
         self._primes: Counter[Hashable] = Counter()
         self._has_parameters = any(isinstance(self._owner(v), Parameter) for v in run.variables)
+        given = {v.name for node in run.block_of for v in (*node.inputs, run.output[node])}
+        given |= {assigned_to(node) for node in run.block_of} | namespace.names()
+        self._taken = {name.partition("[")[0] for name in given if name}
+        self._name_all()
 
+    def of_excerpt(self, excerpt: Run) -> Names:
+        """Names for one time step, which agree with these."""
+        names = copy.copy(self)
+        names.run, names._holders = excerpt, dict(self._holders)
+        names.paths, names.kinds, names._labels = map(dict, (self.paths, self.kinds, self._labels))
+        names._name_all()
+        return names
+
+    def relabelled(self, labels: dict[Variable, str]) -> Names:
+        """These names with other labels, which are the same from wherever they are seen."""
+        names = copy.copy(self)
+        names._final = labels
+        return names
+
+    def _name_all(self) -> None:
+        run = self.run
+        self.digits = digits_of_scalars(run)
         blocks = [block for block in run.blocks if not block.folded]
         # The first step may lack some operations. A whole one sets the numbers for its loop.
         for block in sorted(blocks, key=lambda block: -len(block.nodes) if block.loop else 0):
@@ -61,9 +87,11 @@ class Names:
 
     def label(self, variable: Variable, seen_from: Block | None = None) -> str:
         """The name of `variable`. Seen from another block, it says which step made it."""
+        if variable in self._final:
+            return self._final[variable]
         label = self._labels[variable]
         moment = moment_of(variable.creator.scope) if variable.creator else None
-        if moment is None or self.run.home(variable) is seen_from:
+        if moment is None or (seen_from and self.run.home(variable) is seen_from):
             return label
         return label.removesuffix(f"[{moment[1]}]") + f"[{moment[1]}]"
 
@@ -81,19 +109,25 @@ class Names:
         return f"{path} · {scope.label}" if path else str(scope.label)
 
     def _numbered(self, letter: str, among: Hashable, key: Hashable) -> str:
-        numbers = self._numbers.setdefault((letter, among), {})
-        return f"{letter}{numbers.setdefault(key, len(numbers) + 1)}"
+        names = self._made_up.setdefault((letter, among), {})
+        if key not in names:
+            last = int(next(reversed(names.values()))[1:]) if names else 0
+            candidates = (f"{letter}{n}" for n in itertools.count(last + 1))
+            names[key] = next(name for name in candidates if name not in self._taken)
+        return names[key]
 
     def _readings(self, block: Block) -> Iterator[tuple[Hashable, Variable, FunctionNode]]:
         """What `block` reads, each with a role that is the same in every step."""
-        for site, node in _sites(block):
+        for site, node in sites_of(block.nodes):
             for index, variable in enumerate(node.inputs):
                 if variable in self.run.variables:
                     yield (block.loop, site, index, variable.shape), variable, node
 
     def _name_results(self, block: Block) -> None:
         given = {self.run.output[node].name for node in block.nodes}
-        for (site, node), following in itertools.zip_longest(_sites(block), block.nodes[1:]):
+        for (site, node), following in itertools.zip_longest(
+            sites_of(block.nodes), block.nodes[1:]
+        ):
             variable = self.run.output[node]
             name = variable.name
             ends_call = following is None or following.source != node.source
@@ -129,7 +163,7 @@ class Names:
             moment = reader and moment_of(reader.scope)
             name = self._namespace.array(value, moment[1] if moment else None)
             if name is None and value.size == 1:
-                kind, name = "constant", number(value)
+                kind, name = "constant", number(value, self.digits[variable])
             elif name is None and value.dtype.kind == "b":
                 name = "mask"
         self.kinds[variable] = kind
@@ -158,22 +192,22 @@ class Names:
 
     def _name_by_role(self, blocks: list[Block]) -> None:
         """Name a nameless leaf after what takes its place in the other steps."""
-        holders: dict[Hashable, tuple[Variable, Block]] = {}
+        holders = self._holders
         for block in blocks:
             for role, variable, _ in self._readings(block):
                 if block.loop and variable in self._labels and self.kinds[variable] != "constant":
-                    holders.setdefault(role, (variable, block))
+                    holders.setdefault(role, (variable, block, self.run.home(variable)))
         first = {block.loop: block for block in reversed(self.run.blocks)}
         for block in blocks:
             made = {self._labels[self.run.output[node]] for node in block.nodes}
             for role, variable, _ in self._readings(block):
                 if variable in self._labels or role not in holders or variable.creator:
                     continue
-                holder, where = holders[role]
-                label, home = self._labels[holder], self.run.home(holder)
+                holder, where, home = holders[role]
+                label = self._labels[holder]
                 if label.endswith(index := f"[{where.steps[0]}]") and holder.creator is None:
-                    # As when padding was replaced: it stands for this step's input.
-                    self._labels[variable] = f"{label.removesuffix(index)}′[{block.steps[0]}]"
+                    # A padded step's input, which has lost its name.
+                    self._labels[variable] = f"{label.removesuffix(index)}[{block.steps[0]}]"
                 elif home is where and label not in made:
                     self._labels[variable] = label
                 elif home is not None and home.loop is block.loop and block is first[block.loop]:
@@ -193,14 +227,6 @@ class Names:
     def _owner(self, variable: Variable) -> Tensor | None:
         original = self.run.originals.get(variable)
         return original.owner() if original is not None and original.owner is not None else None
-
-
-def _sites(block: Block) -> Iterator[tuple[Hashable, FunctionNode]]:
-    """Each node with its place in the code, and how often the block has been there before."""
-    seen: Counter[Hashable] = Counter()
-    for node in block.nodes:
-        seen[node.source, node.name] += 1
-        yield (node.source, node.name, seen[node.source, node.name]), node
 
 
 def _module_scopes(node: FunctionNode) -> tuple[list[Scope], list[Scope]]:

@@ -14,6 +14,7 @@ from tinygrad_seq.ops.gathering import Gather
 from tinygrad_seq.ops.shape import Transpose
 from tinygrad_seq.ops.slicing import Slice
 
+DIGITS = 4
 COMPARISON, SUM, PRODUCT, SIGN, POWER, ATOM = range(6)  # how tightly each binds
 
 INFIX = {
@@ -47,18 +48,25 @@ class Term(NamedTuple):
         return self.text if self.binding >= binding else f"({self.text})"
 
 
-def number(value: Any, digits: int = 4) -> str:
+def number(value: Any, digits: int = DIGITS) -> str:
     """The one element of `value`, in a few digits."""
     value = np.asarray(value).item()
     if isinstance(value, (bool, int)):
         return str(value).replace("-", "−")
+    # 1.0001 must not pass for 1.
+    more = range(digits, 7 if abs(value) < 100 else 0)
+    digits = next((n for n in more if not float(f"{value:.{n}g}").is_integer()), digits)
     text = f"{value + 0.0:.{digits}g}".replace("e-0", "e-").replace("e+0", "e").replace("e+", "e")
     return text.replace("nan", "NaN").replace("inf", "∞").replace("-", "−")
 
 
-def literal(value: Any) -> Term:
+def literal(value: Any, digits: int = DIGITS) -> Term:
     """A number, as part of a formula."""
-    text = number(value)
+    return signed(number(value, digits))
+
+
+def signed(text: str) -> Term:
+    """A number that is written already, as part of a formula."""
     return Term(text, COMPARISON if text.startswith("−") else ATOM)
 
 

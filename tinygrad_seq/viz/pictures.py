@@ -7,6 +7,7 @@ import gc
 import json
 import os
 import sys
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib import resources
@@ -18,18 +19,19 @@ import numpy as np
 from tinygrad_seq.autograd.mode import override
 from tinygrad_seq.autograd.tensor import Tensor
 from tinygrad_seq.tree import describe
+from tinygrad_seq.viz.contents import contents_of
 from tinygrad_seq.viz.figure import Figure
 from tinygrad_seq.viz.gating import in_detail
-from tinygrad_seq.viz.layout import lay_out_tiles
 from tinygrad_seq.viz.markup import escaped
 from tinygrad_seq.viz.names import Names
 from tinygrad_seq.viz.python_names import Namespace
-from tinygrad_seq.viz.routing import arrange
 from tinygrad_seq.viz.run import watch
-from tinygrad_seq.viz.story import Story
 from tinygrad_seq.viz.svg import Drawing
 
-SCRIPTS = ("values.js", "panel.js", "camera.js", "walk.js")
+SCRIPTS = (
+    *("values.js", "arrays.js", "tables.js", "panel.js", "camera.js"),
+    *("timeline.js", "steps.js", "walk.js", "controls.js"),
+)
 
 
 class Picture:
@@ -94,10 +96,13 @@ class Walkthrough(Picture):
 
     def __init__(self, drawing: Drawing) -> None:
         super().__init__(drawing)
-        story = json.dumps(Story(drawing.run, drawing.names).data(), separators=(",", ":"))
+        data, steps = contents_of(drawing)
+        story = json.dumps(data, separators=(",", ":"))
         self._parts = {
             "scene": drawing.scene(),
+            "steps": "".join(steps),
             "key": drawing.key(),
+            "mark": zlib.crc32(story.encode()),
             "story": story.replace("<", "\\u003c"),  # so that no name can close the element
         }
 
@@ -126,7 +131,7 @@ def draw(
             released a graph of large arrays, only the function will do.
         steps: the time steps to show of each loop: a list (negative ones count from the end), a
             range, a slice, a count of leading steps, or "all". The rest are folded. By default,
-            the first two and the last two, and the step at which a NaN began.
+            the first two and the last two, and the step at which `detect_anomaly` would stop.
         gradients: colour each edge by the size of its gradient, and give those of scalars. If `y`
             is not a scalar, they are the gradients of its sum.
         detail: "gates" draws the operations between named values as one box, with the weights
@@ -147,7 +152,7 @@ def step_through(
     """
     y = _result("step_through", y)
     with _undisturbed():
-        return Walkthrough(_drawing(y, steps, detail, True))
+        return Walkthrough(_drawing(y, steps, detail, True, keep_folded=True))
 
 
 @contextmanager
@@ -182,11 +187,10 @@ def _result(caller: str, y: Any) -> Tensor:
     return y
 
 
-def _drawing(y: Tensor, steps: Any, detail: str, gradients: bool) -> Drawing:
+def _drawing(
+    y: Tensor, steps: Any, detail: str, gradients: bool, keep_folded: bool = False
+) -> Drawing:
     user = sys._getframe(2)
     namespace = Namespace({**user.f_globals, **user.f_locals})
-    run = watch(in_detail(y, detail, namespace), steps)
-    figure = Figure(run, Names(run, namespace), gradients)
-    lay_out_tiles(figure)
-    arrange(figure)
-    return Drawing(figure)
+    run = watch(in_detail(y, detail, namespace), steps, keep_folded)
+    return Drawing(Figure(run, Names(run, namespace), gradients))

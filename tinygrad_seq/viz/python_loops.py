@@ -14,6 +14,7 @@ from typing import NamedTuple
 from tinygrad_seq.autograd.nodes import FunctionNode, Variable
 from tinygrad_seq.autograd.place import Loop, Scope
 from tinygrad_seq.scan.compiled import CompiledScan
+from tinygrad_seq.viz.python_names import settled
 from tinygrad_seq.viz.timeline import moment_of, scopes_around
 
 LONGEST_CALL = 32  # more operations in a row from one spot are a loop, not a softmax or a loss
@@ -61,7 +62,7 @@ def _is_scanned(node: FunctionNode) -> bool:
 
 
 def _calls(nodes: list[FunctionNode]) -> Iterator[Call]:
-    for (source, scope), group in itertools.groupby(nodes, lambda node: (node.source, node.scope)):
+    for (source, scope), group in itertools.groupby(nodes, lambda n: (settled(n.source), n.scope)):
         modules = tuple(id(each.module) for each in scope.outward()) if scope else ()
         run = list(group)
         if len(run) <= LONGEST_CALL:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_seq.autograd.nodes import FunctionNode, Variable
+from tinygrad_seq.autograd.place import Source
 from tinygrad_seq.autograd.tensor import Tensor
 from tinygrad_seq.nn import Module
 
@@ -28,6 +29,10 @@ class Namespace:
         self._arrays = {name: v for name, v in public if type(v) is np.ndarray}
         self._modules = {name: v for name, v in public if isinstance(v, Module)}
         self._members: dict[int, dict[int, str]] = {}
+
+    def names(self) -> set[str]:
+        """Every name that holds a tensor or an array."""
+        return {*self._tensors.values(), *self._arrays}
 
     def tensor(self, variable: Variable | None) -> str | None:
         """The name that holds the tensor of `variable`."""
@@ -59,20 +64,28 @@ class Namespace:
         return min(written, key=len, default=None)
 
 
+@functools.lru_cache(maxsize=1024)
+def settled(source: Source) -> Source:
+    """One spot for each call in the code. The offset that Python gives moves as a loop warms up."""
+    code, offset = source
+    for current, following in itertools.pairwise(dis.get_instructions(code)):
+        # Python 3.11 makes some calls from the instruction before CALL.
+        if following.offset > offset and current.opname != "PRECALL":
+            return code, current.offset
+    return source
+
+
 def assigned_to(node: FunctionNode) -> str | None:
     """The variable that the call which recorded `node` stores its result in, if it does."""
-    return _stored_after(*node.source)
+    return _stored_after(*settled(node.source))
 
 
 @functools.lru_cache(maxsize=1024)
 def _stored_after(code: CodeType, offset: int) -> str | None:
-    instructions = (each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG")
-    for current, following in itertools.pairwise(instructions):
-        # Python 3.11 makes some calls from the instruction before CALL.
-        if following.offset > offset and current.opname != "PRECALL":
-            if not following.opname.startswith(_STORES):
-                return None
-            name = following.argval
-            name = name[0] if isinstance(name, tuple) else name
-            return None if name.startswith("_") else name
-    return None
+    later = (each for each in dis.get_instructions(code) if each.offset > offset)
+    following = next((each for each in later if each.opname != "EXTENDED_ARG"), None)
+    if following is None or not following.opname.startswith(_STORES):
+        return None
+    name = following.argval
+    name = name[0] if isinstance(name, tuple) else name
+    return None if name.startswith("_") else name

@@ -16,7 +16,9 @@ from tinygrad_seq.autograd.nodes import FunctionNode, Variable
 from tinygrad_seq.autograd.operation import Compound, Operation, apply
 from tinygrad_seq.autograd.tensor import Tensor, wrap
 from tinygrad_seq.scan.compiled import CompiledScan
+from tinygrad_seq.viz.padding import LastReal, PaddingWatch
 from tinygrad_seq.viz.python_loops import scopes_in_python_loops
+from tinygrad_seq.viz.python_names import settled
 from tinygrad_seq.viz.timeline import Selection, moment_of
 from tinygrad_seq.viz.traced_functions import restore_arguments
 
@@ -45,8 +47,10 @@ class Replay(Observer):
         initial_states: the constants that compiled scans start from.
     """
 
-    def __init__(self, y: Tensor, selection: Selection, *others: Observer) -> None:
-        self.selection = selection
+    def __init__(
+        self, y: Tensor, selection: Selection, padding: PaddingWatch, *others: Observer
+    ) -> None:
+        self.selection, self._padding = selection, padding
         self.values: dict[Variable, Any] = {}
         self.originals: dict[Variable, Variable] = {}
         self.initial_states: set[Variable] = set()
@@ -59,28 +63,38 @@ class Replay(Observer):
         scopes = scopes_in_python_loops(graph.functions)
         last_reader = {variable: node for node in graph.functions for variable in node.inputs}
         mode = thread.mode
-        with override(recording=True, observers=(self, *others), source=None, scope=None):
+        with override(recording=True, observers=(padding, self, *others), source=None, scope=None):
             for node in graph.functions:
-                mode.source, mode.scope = node.source, scopes.get(node, node.scope)
+                mode.source, mode.scope = settled(node.source), scopes.get(node, node.scope)
+                self._copy_leaves(node, last_reader)
                 self._repeat(node, graph.outputs[node])
                 for variable in node.inputs:
                     if last_reader[variable] is node:
                         self._copies.pop(variable, None)
+            root = self._copies.pop(y.variable(), None)
+            root = _leaf(y.variable(), y.array) if root is None else root
+            if root.variable() in padding.sources:
+                mode.scope = None
+                root = apply(LastReal(), [root])
+                root.name = y.name
 
-        root = self._copies.pop(y.variable()) if graph.functions else _leaf(y.variable(), y.array)
         for variable in self._only_for_show:
             variable.requires_grad = False
         self.root = root.variable()
         self.values[self.root], self.originals[self.root] = root.array, y.variable()
 
-    def _repeat(self, node: FunctionNode, outputs: list[Variable]) -> None:
-        inputs = []
+    def _copy_leaves(self, node: FunctionNode, last_reader: dict[Variable, FunctionNode]) -> None:
         for index, variable in enumerate(node.inputs):
             if variable not in self._copies:
                 kept = variable.value if node.arrays is None else node.arrays[index]
                 self._copies[variable] = _leaf(variable, still_there(kept, node))
-            inputs.append(self._copies[variable])
+                # Data that no later step reads is this step's own, and has its padding.
+                is_own = moment_of(last_reader[variable].scope) == moment_of(node.scope)
+                if is_own and not variable.requires_grad:
+                    self._padding.mark(self._copies[variable].variable())
 
+    def _repeat(self, node: FunctionNode, outputs: list[Variable]) -> None:
+        inputs = [self._copies[variable] for variable in node.inputs]
         if isinstance(node.operation, CompiledScan):
             self._show_initial_state(node, node.operation, inputs)
         if isinstance(node.operation, Compound):
@@ -116,7 +130,8 @@ class Replay(Observer):
         """Record a user's function without calling it: it may draw numbers or keep notes."""
         out = still_there(output.value if node.out is None else node.out, node)
         variables, arrays = [each.variable() for each in inputs], [each.array for each in inputs]
-        twin = FunctionNode(node.operation, variables, arrays, out, node.source, thread.mode.scope)
+        source = settled(node.source)
+        twin = FunctionNode(node.operation, variables, arrays, out, source, thread.mode.scope)
         result = wrap(out, Variable(out, twin, True))
         for observer in thread.mode.observers:
             observer.on_forward(node.operation, inputs, result)
@@ -129,13 +144,14 @@ class Replay(Observer):
         assert node is not None
         if self._only_for_show.issuperset(each for each in node.inputs if each.requires_grad):
             self._only_for_show.add(out.variable())
-        if not self.selection.shows(moment_of(node.scope)):
-            return
         restore_arguments(node, inputs)
+        sources = self._padding.sources
+        if out.variable() in sources or not self.selection.shows(moment_of(node.scope)):
+            return
         self._shown += 1
         if self._shown > MOST_OPERATIONS:
             raise too_big("more")
-        for tensor in (*inputs, out):
+        for tensor in (*inputs, out, *(sources.get(each.variable(), each) for each in inputs)):
             creator = tensor.variable().creator
             folded = creator is not None and not self.selection.shows(moment_of(creator.scope))
             if not folded or len(inputs) <= FEW_INPUTS:

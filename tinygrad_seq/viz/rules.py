@@ -103,6 +103,15 @@ class Transcript(Observer):
                 texts[index] = term.within(COMPARISON)
         return texts
 
+    def compute(self, index: int, *arguments: Any) -> Any:
+        """The gradient of one input, as its formula gives it from other `arguments`."""
+        values = dict(zip(map(id, self._arguments), arguments))
+        for operation, inputs, out in self._steps:
+            values[id(out)] = operation.forward(*(values.get(id(t), t.array) for t in inputs))
+        result = self._results[index]
+        result = result.grad if _is_sparse(result) else result
+        return values.get(id(result), getattr(result, "array", result))
+
     def was_broadcast(self, index: int) -> bool:
         """Whether the engine sums this input's gradient down to the input's shape."""
         result = self._results[index] if index < len(self._results) else None

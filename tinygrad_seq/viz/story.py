@@ -6,16 +6,20 @@ once coming back. Variables, arrays and texts are listed once, and referred to b
 
 from __future__ import annotations
 
-from collections import Counter
+import functools
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from tinygrad_seq.autograd.nodes import FunctionNode, Variable
 from tinygrad_seq.autograd.place import Line
-from tinygrad_seq.viz.arrays import Arrays
+from tinygrad_seq.viz.arrays import Arrays, norm, real_part
+from tinygrad_seq.viz.digits import enough_digits
 from tinygrad_seq.viz.gate import Gate
 from tinygrad_seq.viz.names import Names
-from tinygrad_seq.viz.notation import ATOM, Term, literal, written
+from tinygrad_seq.viz.notation import ATOM, Term, literal, signed, written
+from tinygrad_seq.viz.padding import padding_note
 from tinygrad_seq.viz.replay import FEW_INPUTS
 from tinygrad_seq.viz.rules import Transcript, source_of
 from tinygrad_seq.viz.run import Run, Tally
@@ -23,18 +27,12 @@ from tinygrad_seq.viz.timeline import Block
 
 
 class Story:
-    """The walk through `run`."""
+    """The walk through `run`. It adds its arrays to `arrays`, and its longer texts to `texts`."""
 
-    def __init__(self, run: Run, names: Names) -> None:
-        self.run, self.names = run, names
-        self._arrays = Arrays()
-        self._texts: dict[str, int] = {}
+    def __init__(self, run: Run, names: Names, arrays: Arrays, texts: dict[str, int]) -> None:
+        self.run, self.names, self.arrays, self.texts = run, names, arrays, texts
         self._sums = {variable: Tally(variable) for variable in run.variables}
-        self._uses: Counter[Variable] = Counter()
-        for node, sent in run.sent.items():
-            self._uses.update(v for v, grad in zip(node.inputs, sent) if grad is not None)
-        for tallies in run.sent_by_fold.values():
-            self._uses.update({variable: tally.count for variable, tally in tallies.items()})
+        self._waiting = set(map(run.padding.source, run.padding.sources))
 
     def data(self) -> dict[str, Any]:
         run = self.run
@@ -49,13 +47,12 @@ class Story:
             "blocks": [self._block(block) for block in run.blocks],
             "actors": actors[::-1],
             "variables": [self._variable(variable) for variable in run.variables],
-            "arrays": self._arrays.summaries,
-            "texts": list(self._texts),
         }
 
-    def _block(self, block: Block) -> dict[str, str]:
+    def _block(self, block: Block) -> dict[str, Any]:
         layer = self.names.loop_title(block) if block.loop else ""
-        return {"title": block.title, "layer": layer}
+        padding = padding_note(block.loop, block.steps)
+        return {"title": block.title, "layer": layer, "padding": padding}
 
     def _variable(self, variable: Variable) -> dict[str, Any]:
         creator = variable.creator
@@ -65,17 +62,33 @@ class Story:
             "path": self.names.paths.get(variable),
             "kind": self.names.kinds[variable],
             "dtype": str(variable.dtype),
-            "value": self._arrays.add(self.run.values[variable]),
-            "grad": self._arrays.add(self.run.grads.get(variable)),
+            "digits": self.names.digits[variable],
+            "value": self._value(variable),
+            "grad": self._grad(variable),
             "needsGrad": variable.requires_grad,
-            "uses": self._uses[variable],
+            "uses": self.run.uses[variable],
             "maker": None if home is None else self.run.actors[home if home.folded else creator],
         }
 
+    def _value(self, variable: Variable) -> int | None:
+        return self.arrays.add(self.run.values[variable], self.run.padding.of(variable))
+
+    def _grad(self, variable: Variable) -> int | None:
+        return self.arrays.add(self.run.grads.get(variable), self.run.padding.of(variable))
+
+    def _read(self, node: FunctionNode, index: int) -> int | None:
+        """The value of an input, as `node` read it."""
+        variable, padding = self.run.as_read(node, index)
+        if variable not in self.run.values:  # a stack keeps nothing of folded steps
+            return self._value(node.inputs[index])
+        return self.arrays.add(self.run.values[variable], padding)
+
     def _fold(self, block: Block) -> dict[str, Any]:
         flows = [
-            self._flow(variable, block, tally.total(), tally.count)
+            self._sum(variable, block, tally.total(), tally.count)
+            | {"sent": self.arrays.add(tally.total())}
             for variable, tally in self.run.sent_by_fold[block].items()
+            if variable in self.run.variables
         ]
         return {"steps": len(block.steps), "operations": len(block.nodes), "flows": flows}
 
@@ -85,26 +98,28 @@ class Story:
         listed = [index for index, v in enumerate(node.inputs) if v in run.variables]
         complete = len(listed) == len(node.inputs) <= FEW_INPUTS
         terms = [self._term(node.inputs[index], block) for index in listed]
-        operands = terms if complete else [*terms[:1], Term("…"), *terms[1:][-1:]]
-        shape = node.inputs[0].shape
         line = node.line
         told: dict[str, Any] = {
             "name": node.name,
             "out": run.variables[out],
             "label": self.names.label(out, block),
-            "formula": written(node.operation, operands, shape).text,
+            "formula": self._formula(node, terms),
             "inputs": [
-                {"variable": run.variables[node.inputs[index]], "label": term.text}
+                {
+                    "variable": run.variables[node.inputs[index]],
+                    "label": term.text,
+                    "value": self._read(node, index),
+                }
                 for index, term in zip(listed, terms)
             ],
             "unlisted": len(node.inputs) - len(listed),
-            "place": self._text(_place(line)),
+            "place": self._text(place_of(line)),
             "line": self._text(line.text),
             "rule": self._text(source_of(node.operation)),
         }
-        if complete and all(run.values[variable].size == 1 for variable in node.inputs):
-            numbers = [literal(run.values[variable]) for variable in node.inputs]
-            told["worked"] = written(node.operation, numbers, shape).text
+        if complete and self._is_worked(node.inputs):
+            numbers = [literal(run.values[v], self.names.digits[v]) for v in node.inputs]
+            told["worked"] = self._formula(node, numbers)
 
         if isinstance(node.operation, Gate):
             labels = [self._term(each, block).within(ATOM) for each in (out, *node.inputs)]
@@ -112,11 +127,17 @@ class Story:
 
         reached = [index for index in listed if run.sent[node][index] is not None]
         texts = self._rule_texts(node) if reached else {}
-        told["flows"] = [
-            self._flow(node.inputs[index], block, run.sent[node][index], 1) | texts[index]
-            for index in reached
-        ]
+        told["flows"] = [texts[index] | self._flow(node, index) for index in reached]
         return told
+
+    def _formula(self, node: FunctionNode, terms: list[Term]) -> str:
+        if not len(terms) == len(node.inputs) <= FEW_INPUTS:
+            terms = [*terms[:1], Term("…"), *terms[1:][-1:]]
+        return written(node.operation, terms, node.inputs[0].shape).text
+
+    def _is_worked(self, variables: list[Variable]) -> bool:
+        """Whether a formula of `variables` is also given with their numbers in it."""
+        return all(v in self.run.values and self.run.values[v].size == 1 for v in variables)
 
     def _rule_texts(self, node: FunctionNode) -> dict[int, dict[str, Any]]:
         """For each input, the rule in names and, if all are scalars, in numbers."""
@@ -130,8 +151,10 @@ class Story:
         transcript = Transcript(node.operation, arrays)
         formulas = transcript.formulas(terms)
         worked: list[str | None] = [None] * len(formulas)
-        if all(array.size == 1 for array in arrays):
-            worked = transcript.formulas([literal(array) for array in arrays])
+        for index, sent in enumerate(run.sent[node] if self._is_worked(variables) else ()):
+            if formulas[index] and sent is not None:
+                digits = enough_digits(functools.partial(transcript.compute, index), arrays, sent)
+                worked[index] = transcript.formulas([literal(a, digits) for a in arrays])[index]
         return {
             index: {
                 "formula": formula,
@@ -141,34 +164,44 @@ class Story:
             for index, (formula, numbers) in enumerate(zip(formulas, worked))
         }
 
-    def _flow(self, variable: Variable, block: Block, grad: Any, count: int) -> dict[str, Any]:
-        """`grad` on its way to `variable`, and the sum that it joins."""
-        tally = self._sums[variable]
-        before = self._arrays.add(tally.total())
-        tally.add(grad, count)
-        # The finished sum is the engine's own, which may have added in another order.
-        finished = tally.count == self._uses[variable]
-        return {
+    def _flow(self, node: FunctionNode, index: int) -> dict[str, Any]:
+        """What the rule of `node` sends to one input."""
+        grad, (_, padding) = self.run.sent[node][index], self.run.as_read(node, index)
+        flow = self._sum(node.inputs[index], self.run.block_of[node], grad, 1)
+        return flow | {"sent": self.arrays.add(grad, padding)}
+
+    def _sum(self, variable: Variable, block: Block, grad: Any, count: int) -> dict[str, Any]:
+        """The sum that `grad` joins at `variable`."""
+        tally, padding = self._sums[variable], self.run.padding.of(variable)
+        before = self.arrays.add(tally.total(), padding)
+        total = tally.add(grad, count).total()
+        flow = {
             "variable": self.run.variables[variable],
             "label": self.names.label(variable, block),
-            "sent": self._arrays.add(grad),
             "before": before,
-            "sum": self._arrays.add(self.run.grads[variable] if finished else tally.total()),
             "count": tally.count,
         }
+        if tally.count == self.run.uses[variable] and variable in self.run.grads:
+            # The finished sum is the engine's own, which may have added in another order.
+            of_uses, total = total, self.run.grads[variable]
+            # It also has what later steps sent to the rows of a state that waited for them.
+            if variable in self._waiting:
+                rest = real_part(np.subtract(total, of_uses), padding)
+                flow["carried"] = norm(rest) > 1e-3 * norm(real_part(total, padding))
+        return flow | {"sum": self.arrays.add(total, padding)}
 
     def _term(self, variable: Variable, block: Block) -> Term:
         if variable not in self.run.variables:
             return Term("…")
         if self.names.kinds[variable] == "constant":
-            return literal(self.run.values[variable])
+            return signed(self.names.label(variable))
         return Term(self.names.label(variable, block))
 
     def _text(self, text: str) -> int:
-        return self._texts.setdefault(text, len(self._texts))
+        return self.texts.setdefault(text, len(self.texts))
 
 
-def _place(line: Line) -> str:
+def place_of(line: Line) -> str:
     """Where a line is, without the user's directories. A notebook cell's file is only a number."""
     path = Path(line.filename)
     return (

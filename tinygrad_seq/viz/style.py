@@ -52,6 +52,15 @@ class Scale:
             return "nan" if size else "zero"
         return str(min(int(self.share(size) * len(RAMP)), len(RAMP) - 1))
 
+    def data(self) -> dict[str, Any]:
+        """This scale for the page, which colours the edges of an opened step."""
+        levels = ["none", "zero", "nan", *map(str, range(len(RAMP)))]
+        pens = {
+            level: {name.replace("_", "-"): value for name, value in pen(level).items() if value}
+            for level in levels
+        }
+        return {"low": self.low, "high": self.high, "levels": len(RAMP), "pens": pens}
+
 
 def pen(level: str) -> dict[str, Any]:
     if level.isdigit():

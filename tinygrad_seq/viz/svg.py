@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
-
 from tinygrad_seq.autograd.nodes import FunctionNode, Variable
 from tinygrad_seq.viz import style
 from tinygrad_seq.viz.figure import Box, Edge, Figure, Tile, Wire
+from tinygrad_seq.viz.layout import lay_out_tiles
 from tinygrad_seq.viz.markup import (
     FONT,
     SMALL_FONT,
@@ -24,16 +23,19 @@ from tinygrad_seq.viz.markup import (
     text_width,
 )
 from tinygrad_seq.viz.notation import number
-from tinygrad_seq.viz.routing import MARGIN, TITLE
+from tinygrad_seq.viz.padding import padding_note
+from tinygrad_seq.viz.routing import MARGIN, TITLE, arrange
 from tinygrad_seq.viz.style import ALARM, KEY_HEIGHT, MUTED, Scale, legend
 
 CHART_HEIGHT = 48.0
 
 
 class Drawing:
-    """The markup of a figure that has been laid out."""
+    """A figure, laid out and written as markup."""
 
     def __init__(self, figure: Figure) -> None:
+        lay_out_tiles(figure)
+        arrange(figure)
         self.figure, self.run, self.names = figure, figure.run, figure.names
         links = [edge for tile in figure.tiles.values() for _, _, edge in tile.links]
         self._sizes = {e: e.size() if figure.gradients else None for e in links + figure.wires}
@@ -92,8 +94,7 @@ class Drawing:
         )
         muted: dict[str, Any] = {"fill": MUTED, "class_": "muted"}
         if not block.folded:
-            title = text(block.title, _title_x(tile), 14, font_weight="bold", **muted)
-            return moved(outline + title, tile.x, tile.y, class_="frame")
+            return moved(outline + _step_title(tile), tile.x, tile.y, class_="frame")
         count, y = len(block.steps), tile.height / 2 - 36
         title_size = min(FONT, FONT * (tile.width - 10) / text_width(block.title))
         texts = [
@@ -101,6 +102,7 @@ class Drawing:
             text("· · ·", middle, y - 18, 20.0, font_weight="bold", **muted),
             text(f"{count:,} step{'s' * (count > 1)}", middle, y + 4, **muted),
             text("folded", middle, y + 19, **muted),
+            text("click to open", middle, y - 38, class_="hint", display="none"),  # for the page
         ]
         actor = self.run.actors[block]
         content = outline + "".join(texts) + self._chart(tile, y + 36)
@@ -181,7 +183,7 @@ class Drawing:
 
     def _alarm(self, variable: Variable, box: Box) -> str:
         """A ring around a value that is not finite, and a tag in place of an array's shape."""
-        if np.isfinite(self.run.values[variable]).all() or self.names.kinds[variable] == "constant":
+        if not self.figure.alarm(variable):
             return ""
         pen: dict[str, Any] = {"fill": "none", "stroke": ALARM, "stroke_width": 3.5}
         ring = element("ellipse", rx=box.width / 2, ry=box.height / 2, **pen)
@@ -190,10 +192,17 @@ class Drawing:
         return element("g", ring + ("" if box.value else tag), class_="alarm")
 
 
-def _title_x(tile: Tile) -> float:
-    """The leftmost place for a step's title that no wire comes down through."""
-    half = text_width(tile.block.title) / 2
+def _step_title(tile: Tile) -> str:
+    """A step's title and its padding, at the leftmost place that no wire comes down through."""
+    block = tile.block
+    note = padding_note(block.loop, block.steps)
+    width = text_width(block.title) + text_width(note and f"  {note}", SMALL_FONT)
     wires = [box.x for box in tile.boxes.values() if box.rank == "min"]
-    places = [10 + half, *(x + half + 8 for x in sorted(wires))]
-    free = (x for x in places if all(abs(x - wire) > half + 4 for wire in wires))
-    return min(next(free), tile.width - half - 2)
+    places = [10, *(x + 8 for x in sorted(wires))]
+    free = (x for x in places if not any(x - 4 <= wire <= x + width + 4 for wire in wires))
+    x = max(2.0, min(next(free), tile.width - width - 2))
+    parts = element("tspan", escaped(block.title), class_="title", font_weight="bold")
+    parts += element(
+        "tspan", note, class_="padded", dx=7, font_size=SMALL_FONT, font_style="italic"
+    )
+    return text("", x, 14, FONT, parts, fill=MUTED, class_="muted", text_anchor="start")

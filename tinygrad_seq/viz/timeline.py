@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -133,6 +134,15 @@ def blocks_of(nodes: list[FunctionNode], selection: Selection) -> list[Block]:
     for block in blocks:
         block.steps.sort()
     return blocks
+
+
+def sites_of(nodes: list[FunctionNode]) -> Iterator[tuple[Hashable, FunctionNode]]:
+    """Each node with its place in the code, and how often `nodes` have been there before."""
+    seen: Counter[Hashable] = Counter()
+    for node in nodes:
+        place = node.source, node.name
+        seen[place] += 1
+        yield (*place, seen[place]), node
 
 
 def rows_of(blocks: list[Block]) -> list[list[Block]]:

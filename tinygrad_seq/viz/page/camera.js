@@ -3,16 +3,21 @@
 const LEGIBLE = 0.45; // of the readable scale
 
 class Camera {
-  constructor(stage, scene, onClick) {
+  constructor(stage, onClick) {
     this.stage = stage;
-    this.scene = scene;
-    const { width, height } = scene.viewBox.baseVal;
+    this.listen(onClick);
+    new ResizeObserver(() => this.reframe()).observe(stage);
+  }
+
+  // Put `scene` on the stage. If it is there already, the view stays.
+  show(scene) {
+    if (scene === this.scene) return;
+    this.stage.replaceChildren((this.scene = scene));
+    const [width, height] = ["width", "height"].map((side) => Number(scene.getAttribute(side)));
     this.whole = { x: 0, y: 0, width, height };
     this.view = this.goal = { x: width / 2, y: height / 2, scale: 1 };
     this.chosenScale = null; // once the user has zoomed, following keeps their scale
-    this.reframe = () => this.fit(false); // how to keep the view when the stage changes size
-    this.listen(onClick);
-    new ResizeObserver(() => this.reframe()).observe(stage);
+    this.overview(false); // which also sets `reframe`: how to keep the view if the stage changes size
   }
 
   // The scale at which the picture's 12-pixel labels are nearly as large as the panel's text.
@@ -36,7 +41,7 @@ class Camera {
     if (this.scaleFor(this.whole) >= LEGIBLE * this.readable()) this.fit(glide);
     else {
       const across = this.stage.clientWidth / width;
-      const scale = Math.min(Math.max(across, LEGIBLE * this.readable()), this.readable());
+      const scale = clamp(across, LEGIBLE * this.readable(), this.readable());
       const corner = (span, whole) => Math.min(whole, span) / 2;
       const [x, y] = [corner(this.stage.clientWidth / scale, width), corner(this.stage.clientHeight / scale, height)];
       this.move({ x, y, scale }, glide);
@@ -71,7 +76,7 @@ class Camera {
       const slack = Math.max(0, (span - length) / 2 - 0.18 * span);
       const middle = start + length / 2;
       const wanted = Math.abs(centre - middle) <= slack && scale === this.goal.scale ? centre : middle;
-      return Math.min(Math.max(wanted, span / 2), whole - span / 2);
+      return clamp(wanted, span / 2, whole - span / 2);
     };
     const x = along(this.goal.x, box.x, box.width, width, this.whole.width);
     const y = along(this.goal.y, box.y, box.height, height, this.whole.height);
@@ -82,7 +87,7 @@ class Camera {
   zoom(factor, dx = 0, dy = 0) {
     const { x, y, scale } = this.goal;
     const least = Math.min(this.scaleFor(this.whole) / 2, 0.5);
-    this.chosenScale = Math.min(Math.max(scale * factor, least), 6);
+    this.chosenScale = clamp(scale * factor, least, 6);
     const shift = 1 / scale - 1 / this.chosenScale;
     this.move({ x: x + dx * shift, y: y + dy * shift, scale: this.chosenScale });
   }
@@ -105,33 +110,50 @@ class Camera {
     tick();
   }
 
+  // Where an event happened, in pixels from the stage's centre.
+  placeOf(event) {
+    const { left, top, width, height } = this.stage.getBoundingClientRect();
+    return { x: event.clientX - left - width / 2, y: event.clientY - top - height / 2 };
+  }
+
+  // Keep the scene under the fingers, as one of them moves. `other` is the second of a pinch.
+  drag(from, to, other) {
+    if (other) {
+      const apart = (finger) => Math.max(1, Math.hypot(finger.x - other.x, finger.y - other.y));
+      this.zoom(apart(to) / apart(from), (from.x + other.x) / 2, (from.y + other.y) / 2);
+    }
+    const { x, y, scale } = this.view;
+    const share = (other ? 0.5 : 1) / scale;
+    this.move({ x: x - (to.x - from.x) * share, y: y - (to.y - from.y) * share, scale });
+  }
+
   listen(onClick) {
-    const { scene, stage } = this;
-    let grip = null;
-    scene.addEventListener("pointerdown", (event) => {
+    const { stage } = this;
+    const fingers = new Map();
+    let pressed = null; // what a click would be on, until the press becomes a drag or a pinch
+    stage.addEventListener("pointerdown", (event) => {
       if (event.button !== 0) return;
-      grip = { x: event.clientX, y: event.clientY, view: this.view, target: event.target };
-      scene.setPointerCapture(event.pointerId);
+      fingers.set(event.pointerId, this.placeOf(event));
+      pressed = fingers.size === 1 ? event.target : null;
+      stage.setPointerCapture(event.pointerId);
     });
-    scene.addEventListener("pointermove", (event) => {
-      if (!grip) return;
-      const [dx, dy] = [event.clientX - grip.x, event.clientY - grip.y];
-      grip.dragged ||= Math.hypot(dx, dy) > 4;
-      const { x, y, scale } = grip.view;
-      if (grip.dragged) this.move({ x: x - dx / scale, y: y - dy / scale, scale });
+    stage.addEventListener("pointermove", (event) => {
+      const [from, to] = [fingers.get(event.pointerId), this.placeOf(event)];
+      if (!from || (pressed && Math.hypot(to.x - from.x, to.y - from.y) <= 4)) return;
+      pressed = null;
+      this.drag(from, to, [...fingers.values()].find((finger) => finger !== from));
+      fingers.set(event.pointerId, to);
     });
-    scene.addEventListener("pointerup", () => {
-      if (grip && !grip.dragged) onClick(grip.target);
-      grip = null;
+    stage.addEventListener("pointerup", (event) => {
+      if (fingers.delete(event.pointerId) && pressed) onClick(pressed);
     });
-    scene.addEventListener("pointercancel", () => (grip = null));
+    stage.addEventListener("pointercancel", (event) => fingers.delete(event.pointerId));
     const onWheel = (event) => {
       // In a notebook, the plain wheel belongs to the notebook.
       if (!event.ctrlKey && !event.metaKey && !stage.closest(".tgs-alone")) return;
       event.preventDefault();
-      const { left, top, width, height } = stage.getBoundingClientRect();
-      const factor = Math.exp(-Math.max(-25, Math.min(25, event.deltaY)) / 120);
-      this.zoom(factor, event.clientX - left - width / 2, event.clientY - top - height / 2);
+      const { x, y } = this.placeOf(event);
+      this.zoom(Math.exp(-clamp(event.deltaY, -25, 25) / 120), x, y);
     };
     stage.addEventListener("wheel", onWheel, { passive: false });
   }

@@ -1,12 +1,19 @@
 // The words and numbers beside the graph.
 
-const button = (words, onclick) => Object.assign(make("button", "", words), { type: "button", onclick });
-
 class Panel {
-  constructor(element, story) {
-    this.element = element;
-    this.story = story;
-    this.result = story.variables[story.root];
+  // `walk` takes the buttons' orders.
+  constructor(element, walk) {
+    Object.assign(this, { element, walk, choices: new Choices() });
+  }
+
+  get story() {
+    return this.walk.story;
+  }
+
+  // The whole graph's result, also while one step is open.
+  get result() {
+    const { variables, root, array } = this.walk.graph;
+    return { ...variables[root], array: array(variables[root].value) };
   }
 
   show(...children) {
@@ -15,19 +22,18 @@ class Panel {
   }
 
   heading(phase, actor) {
-    const { title, layer } = actor ? this.story.blocks[actor.block] : {};
-    const where = make("span", "tgs-note", [title, layer].filter(Boolean).join(" · "));
+    const { title, layer, padding } = actor ? this.story.blocks[actor.block] : {};
+    const where = make("span", "tgs-note", [title, layer, padding].filter(Boolean).join(" · "));
     return make("div", "tgs-heading", make("span", `tgs-phase tgs-${phase}`, phase), where);
   }
 
   derivative(label) {
-    const result = isScalar(this.story.arrays[this.result.value]) ? "" : "Σ";
-    return `∂${result}${this.result.name}/∂${label}`;
+    return `∂${this.result.array.isScalar ? "" : "Σ"}${this.result.name}/∂${label}`;
   }
 
   // `label = value`, on one line for a scalar.
-  value(label, index, role) {
-    const view = arrayView(this.story.arrays[index]);
+  value(label, index, role, digits) {
+    const view = arrayView(this.story.array(index), this.choices, digits);
     const line = make("div", "tgs-value", make("span", "tgs-math", `${label} = `), view);
     if (role) line.dataset.role = role;
     return line;
@@ -45,15 +51,15 @@ class Panel {
   ruleSource(actor, open) {
     const source = this.story.texts[actor.rule];
     if (!source) return null;
-    const summary = make("summary", "tgs-note", `The rule of ${actor.name}, as written`);
-    return Object.assign(make("details", "tgs-section", summary, make("pre", "", source)), { open });
+    const title = `The rule of ${actor.name}, as written`;
+    return make("div", "tgs-section", this.choices.details("rule", open, title, make("pre", "", source)));
   }
 
   equation(actor) {
     return make("div", "tgs-equation", `${actor.label} = ${actor.formula}`);
   }
 
-  start(visit) {
+  start() {
     const total = this.story.actors.reduce((sum, actor) => sum + (actor.operations ?? 1), 0);
     const count = `${total.toLocaleString("en")} operation${total === 1 ? "" : "s"}`;
     this.show(
@@ -62,30 +68,30 @@ class Panel {
       make("p", "", `Forward computes it in ${count}. Backward then visits them in reverse, `,
         "and applies the chain rule at each."),
       this.onesNote(),
-      this.troubleNote(visit),
+      this.troubleNote(true),
       make("p", "", "Step with Next, or with the ← and → keys. Click a node to look inside it."),
       make("p", "tgs-note", "Drag to move the picture. To zoom, hold Ctrl and scroll, or pinch."),
     );
   }
 
-  // Where the first NaN or infinity is made, with a button that goes there.
-  troubleNote(visit) {
-    const { actors, arrays, blocks, variables } = this.story;
-    const bad = (index) => /nan|inf/.test(arrays[index].numbers ?? arrays[index].statistics);
-    const forward = actors.findIndex((actor) => !actor.steps && bad(variables[actor.out].value));
-    const backward = actors.findLastIndex((actor) => actor.flows.some((flow) => bad(flow.sent)));
-    const index = forward < 0 ? backward : forward;
-    if (index < 0) return null;
-    const { name = "the folded steps", block } = actors[index];
-    const where = [name, blocks[block].title.replaceAll(" ", "\u00a0")].filter(Boolean).join(" at ");
-    return make("p", "tgs-trouble", make("span", "tgs-nan", "NaN or ∞"),
-      ` first shows going ${forward < 0 ? "backward" : "forward"}, in ${where}. `,
-      button("Go there", () => visit(index, forward < 0)));
+  // What detect_anomaly says, if anything, and a button that goes there.
+  troubleNote(withButton) {
+    const { trouble } = this.walk.graph;
+    if (!trouble) return null;
+    return make("div", "tgs-trouble",
+      make("p", "", make("span", "tgs-nan", "NaN or ∞"), " ", trouble.words),
+      make("p", "tgs-note", trouble.advice),
+      withButton && trouble.actor !== null && button("Go there", () => this.walk.visitTrouble()));
+  }
+
+  troubleAt(actor, backward) {
+    const { actors, trouble } = this.story;
+    return trouble && actors[trouble.actor] === actor && trouble.backward === backward ? this.troubleNote(false) : null;
   }
 
   onesNote() {
-    const { shape } = this.story.arrays[this.result.value];
-    if (isScalar({ shape })) return null;
+    const { shape, isScalar } = this.result.array;
+    if (isScalar) return null;
     return make("p", "", `${this.result.name} has shape ${shapeText(shape)} and is not a scalar, `,
       "so backward starts from ones. The gradients are those of its sum.");
   }
@@ -93,13 +99,15 @@ class Panel {
   forward(actor) {
     if (actor.steps) return this.show(this.heading("forward", actor), this.foldNote(actor));
     const { variables } = this.story;
+    const out = variables[actor.out];
     const inputs = actor.inputs.filter((input) => variables[input.variable].kind !== "constant");
     const label = actor.worked ? `${actor.label} = ${actor.worked}` : actor.label;
     this.show(
       this.heading("forward", actor),
       this.equation(actor),
-      this.section(`Result of ${actor.name}`, this.value(label, variables[actor.out].value, "result")),
-      this.section("From", inputs.map((i) => this.value(i.label, variables[i.variable].value)),
+      this.troubleAt(actor, false),
+      this.section(`Result of ${actor.name}`, this.value(label, out.value, "result", out.digits)),
+      this.section("From", inputs.map((i) => this.value(i.label, i.value, "from", variables[i.variable].digits)),
         this.unlistedNote(actor)),
       this.sourceLine(actor),
     );
@@ -110,7 +118,8 @@ class Panel {
     return [
       make("div", "tgs-equation", `${steps} folded step${actor.steps > 1 ? "s" : ""}`),
       make("p", "", `Their ${operations} operations run like the rest, and count in every number `,
-        "shown. To see some of them, name them in steps=."),
+        "shown. Click a step of their timeline to open it."),
+      make("p", "", button("Timeline", () => this.walk.showTimeline(actor))),
     ];
   }
 
@@ -140,6 +149,7 @@ class Panel {
     this.show(
       heading,
       this.equation(actor),
+      this.troubleAt(actor, true),
       this.section("Arrives", arriving),
       flows,
       this.unlistedNote(actor),
@@ -155,9 +165,11 @@ class Panel {
     const worked = flow.worked && /[ (]/.test(flow.worked) ? ` = ${flow.worked}` : "";
     const section = this.section(
       ["Goes to ", make("span", "tgs-name", flow.label)],
-      this.value(flow.summed ? `Σ ${rule}` : rule + worked, flow.sent, "sent"),
+      flow.sent === null
+        ? make("div", "tgs-value tgs-math", rule)
+        : this.value(flow.summed ? `Σ ${rule}` : rule + worked, flow.sent, "sent"),
       flow.summed ? make("div", "tgs-note", `Σ sums over the repeats of ${flow.label}, which was broadcast.`) : null,
-      uses > 1 ? this.runningSum(flow, uses) : null,
+      uses > 1 || flow.carried ? this.runningSum(flow, uses) : null,
     );
     section.classList.add("tgs-flow");
     section.dataset.variable = flow.variable;
@@ -165,15 +177,20 @@ class Panel {
   }
 
   runningSum(flow, uses) {
-    const [count, total] = [flow.count, uses].map((n) => n.toLocaleString("en"));
-    const done = flow.count === uses;
+    const total = uses.toLocaleString("en");
+    if (this.story.step) return make("div", "tgs-sum tgs-note", `One of ${total} uses, which add up.`);
+    const [count, done] = [flow.count.toLocaleString("en"), flow.count === uses];
     const note = done ? (uses === 2 ? "Sum of both uses" : `Sum of all ${total} uses`) : `Running sum, ${count} of ${total} uses`;
+    if (flow.carried) {
+      const label = `${this.derivative(flow.label)} = its uses + what came back across the padding`;
+      return make("div", "tgs-sum", this.value(label, flow.sum, "sum"));
+    }
     if (flow.before === null) return make("div", "tgs-sum tgs-note", `${note}: it starts here.`);
-    const [before, sent] = [flow.before, flow.sent].map((index) => this.story.arrays[index]);
     let terms = "sum so far + this";
-    if (isScalar(sent)) {
-      const [a, b] = [before, sent].map((array) => parseNumbers(array.numbers)[0]);
-      terms = `${numberText(a)} ${b < 0 ? "−" : "+"} ${numberText(Math.abs(b))}`;
+    if (this.story.array(flow.sent).isScalar) {
+      const [a, b, sum] = [flow.before, flow.sent, flow.sum].map((index) => this.story.array(index).numbers[0]);
+      const digits = digitsUntil((n) => Math.abs(rounded(a, n) + rounded(b, n) - sum) <= 1e-3 * Math.abs(sum));
+      terms = `${numberText(a, digits)} ${b < 0 ? "−" : "+"} ${numberText(Math.abs(b), digits)}`;
     }
     const label = done ? `${this.derivative(flow.label)} = ${terms}` : terms;
     return make("div", "tgs-sum", make("div", "tgs-note", note), this.value(label, flow.sum, "sum"));
@@ -191,19 +208,47 @@ class Panel {
     );
   }
 
-  inspect(title, close, ...children) {
+  // An open step at a glance. A line of the table opens its value.
+  step(phase) {
+    const { actors, array, blocks, variables } = this.story;
+    const line = ({ out, label }) => {
+      const { low, high, norm } = array(variables[out].value);
+      const grad = variables[out].grad === null ? null : array(variables[out].grad).norm;
+      const cells = [low, high, norm, grad].map((n) => (n === null ? make("td", "", "none") : numberElement("td", n, 3)));
+      const row = make("tr", "", make("th", "", label), cells);
+      return Object.assign(row, { onclick: () => this.walk.choose(`[data-variable="${out}"]`) });
+    };
+    const head = make("tr", "", ["", "from", "to", "norm", "gradient"].map((title) => make("th", "", title)));
+    const table = make("table", "", make("thead", "", head), make("tbody", "", actors.map(line)));
+    this.show(
+      this.heading(phase, actors[0]),
+      make("div", "tgs-equation", `The step ${blocks[0].title}`),
+      this.story.trouble ? this.troubleNote(true) : null,
+      make("div", "tgs-section tgs-whole tgs-glance", table),
+    );
+  }
+
+  // For a step that the page cannot open.
+  missingStep(time) {
+    this.inspect("step", make("div", "tgs-equation", `The step t = ${time}`),
+      make("p", "", "The steps of this loop differ too much, or are too large, for the page to hold them all. ",
+        `To see this one, draw again with steps=[${time}].`));
+  }
+
+  inspect(title, ...children) {
+    const close = () => this.walk.choose(null);
     const heading = make("div", "tgs-heading", make("span", "tgs-phase", title), button("Close", close));
     this.show(heading, ...children);
   }
 
   // A clicked variable. `reader` stands in for the line that made a leaf.
-  variable(index, close) {
-    const { actors, arrays, variables } = this.story;
+  variable(index) {
+    const { actors, array, variables } = this.story;
     const variable = variables[index];
     const reader = actors.find((actor) => actor.inputs?.some((input) => input.variable === index));
     const maker = actors[variable.maker];
     const source = maker?.formula ? maker : reader;
-    const { shape } = arrays[variable.value];
+    const { shape } = array(variable.value);
     const facts = [variable.path, shapeWords(shape), variable.dtype];
     const none = variable.needsGrad ? "No gradient reaches it." : "It needs no gradient.";
     const gradient = variable.grad === null
@@ -211,31 +256,29 @@ class Panel {
       : this.value(this.derivative(variable.name), variable.grad, "gradient");
     this.inspect(
       { named: "value", plain: "value" }[variable.kind] ?? variable.kind,
-      close,
       make("div", "tgs-equation", variable.name, maker?.formula ? ` = ${maker.formula}` : null),
       make("div", "tgs-note", facts.filter((fact) => fact && fact !== variable.name).join(" · ")),
-      this.section("Value", this.value(variable.name, variable.value, "value")),
+      this.section("Value", this.value(variable.name, variable.value, "value", variable.digits)),
       this.section(variable.uses > 1 ? `Gradient, summed over ${variable.uses} uses` : "Gradient", gradient),
       source ? this.sourceLine(source) : null,
     );
   }
 
   // A clicked function or fold, with buttons that take the walk there.
-  actor(index, close, visit) {
+  actor(index) {
     const actor = this.story.actors[index];
     const buttons = make("p", "tgs-group",
-      button("Go to its forward", () => visit(index, false)),
-      button("Go to its backward", () => visit(index, true)));
-    if (actor.steps) return this.inspect("fold", close, this.foldNote(actor), buttons);
-    const { value, grad, dtype } = this.story.variables[actor.out];
-    const { shape } = this.story.arrays[value];
+      button("Go to its forward", () => this.walk.visit(index, false)),
+      button("Go to its backward", () => this.walk.visit(index, true)));
+    if (actor.steps) return this.inspect("fold", this.foldNote(actor), buttons);
+    const { value, grad, dtype, digits } = this.story.variables[actor.out];
+    const { shape } = this.story.array(value);
     this.inspect(
       "function",
-      close,
       this.equation(actor),
       make("div", "tgs-note", `${actor.name} · ${shapeWords(shape)} · ${dtype}`),
       buttons,
-      this.section("Result", this.value(actor.label, value, "value")),
+      this.section("Result", this.value(actor.label, value, "value", digits)),
       grad === null ? null : this.section("Gradient", this.value(this.derivative(actor.label), grad, "gradient")),
       this.sourceLine(actor),
       this.ruleSource(actor, true),

@@ -1,141 +1,88 @@
 // The walk: the start, each actor forward, the seed, each actor backward, and the end.
-
-const PLAY_INTERVAL = 900; // milliseconds
-const KEYS = {
-  ArrowRight: "next", ArrowLeft: "back", PageDown: "next", PageUp: "back", // a slide clicker's keys
-  ShiftArrowRight: "later", ShiftArrowLeft: "earlier", Home: "start", End: "end",
-  " ": "play", b: "backward", "+": "zoomIn", "=": "zoomIn", "-": "zoomOut", 0: "fit", Escape: "close",
-};
+// It goes through the whole graph, or through one step that was opened from a timeline.
 
 class Walk {
-  constructor(root) {
+  // `onChange` is called whenever there is something new to see.
+  constructor(root, onChange) {
     const find = (selector) => root.querySelector(selector);
-    const all = (selector) => [...find(".scene").querySelectorAll(selector)];
-    this.root = root;
-    this.story = JSON.parse(find("script").textContent);
-    this.count = this.story.actors.length;
+    Object.assign(this, { root, onChange, following: true });
+    this.graph = JSON.parse(find("script").textContent);
+    this.graph.array = arraysOf(this.graph);
+    this.scene = find(".scene");
+    this.stepScenes = [...find("template").content.children].map((scene) => document.importNode(scene, true));
+
+    const { width, height } = this.scene.viewBox.baseVal;
+    root.style.setProperty("--scene-height", `${1.08 * height}px`);
+    this.isWide = height < 0.33 * width && height < 340;
+    this.panel = new Panel(find(".tgs-panel"), this);
+    this.camera = new Camera(find(".tgs-stage"), (target) => this.click(target));
+    this.timeline = new Timeline(find(".tgs-timeline"), this.graph, (loop, time) => this.openStep(loop, time));
+    this.enter(this.graph, this.scene);
+  }
+
+  enter(story, scene) {
+    const all = (selector) => [...scene.querySelectorAll(selector)];
+    this.story = story;
+    this.count = story.actors.length;
     this.seed = this.count + 1;
     this.last = 2 * this.count + 2;
-    this.slider = Object.assign(find("input"), { max: this.last });
-    this.menu = find("select");
     this.variables = all("[data-variable]");
     this.actors = all("[data-actor]").sort((a, b) => a.dataset.actor - b.dataset.actor);
-    this.edges = all(".edge").map((edge) => [edge, parseNumbers(edge.dataset.actors)]);
-    this.following = true;
-
-    root.classList.add("tgs-live");
-    const { width, height } = find(".scene").viewBox.baseVal;
-    root.style.setProperty("--scene-height", `${1.08 * height}px`);
-    root.classList.toggle("tgs-wide", height < 0.33 * width && height < 340);
-    this.panel = new Panel(find(".tgs-panel"), this.story);
-    this.camera = new Camera(find(".tgs-stage"), find(".scene"), (target) => this.inspect(target));
-    this.listStops();
-    this.listen();
-    this.go(0);
+    this.edges = all(".edge").map((edge) => [edge, edge.dataset.actors.split(" ").map(Number)]);
+    this.root.classList.toggle("tgs-wide", this.isWide && !story.step);
+    this.root.classList.toggle("tgs-in-step", Boolean(story.step));
+    this.camera.show(scene);
   }
 
   positionOf(actor, backward) {
     return backward ? this.last - 1 - actor : actor + 1;
   }
 
-  // The places where the walk enters a time step, or leaves a loop.
-  listStops() {
-    const { actors, blocks } = this.story;
-    this.stops = [0, this.seed, this.last];
-    const group = (label, backward) => {
-      const options = [];
-      for (const index of backward ? [...actors.keys()].reverse() : actors.keys()) {
-        const { block } = actors[index];
-        if (actors[backward ? index + 1 : index - 1]?.block === block) continue;
-        const { title, layer } = blocks[block];
-        const position = this.positionOf(index, backward);
-        this.stops.push(position);
-        if (title) options.push(new Option(layer ? `${title} · ${layer}` : title, position));
-      }
-      return Object.assign(make("optgroup", "", options), { label });
-    };
-    this.menu.append(new Option("Time step", ""), group("Forward", false), group("Backward", true));
-    this.menu.options[0].disabled = true;
-    this.stops.sort((a, b) => a - b);
-    if (!blocks.some((block) => block.title)) this.menu.parentElement.remove();
+  visit(actor, backward) {
+    this.go(this.positionOf(actor, backward));
   }
 
-  listen() {
-    const { root, camera } = this;
-    const goes = (position) => () => this.stopAt(position() ?? this.position);
-    const actions = {
-      start: goes(() => 0),
-      back: goes(() => this.position - 1),
-      next: goes(() => this.position + 1),
-      earlier: goes(() => this.stops.findLast((stop) => stop < this.position)),
-      later: goes(() => this.stops.find((stop) => stop > this.position)),
-      backward: goes(() => this.seed),
-      end: goes(() => this.last),
-      play: () => this.play(!this.timer),
-      close: () => this.inspect(null),
-      zoomIn: () => camera.zoom(1.3),
-      zoomOut: () => camera.zoom(1 / 1.3),
-      fit: () => {
-        camera.chosenScale = null;
-        camera.fit();
-      },
-      follow: () => {
-        this.following = !this.following;
-        root.querySelector("[data-do=follow]").setAttribute("aria-pressed", this.following);
-        this.go(this.position);
-      },
-    };
-    root.addEventListener("click", (event) => {
-      actions[event.target.closest("[data-do]")?.dataset.do]?.();
-      // A notebook takes the focus for its cell, and the keys would go there.
-      if (!root.contains(document.activeElement)) root.focus({ preventScroll: true });
-    });
-    this.slider.addEventListener("input", () => this.stopAt(Number(this.slider.value)));
-    this.menu.addEventListener("change", () => this.stopAt(Number(this.menu.value)));
-
-    // Alone on a page, we get every key. Among other outputs, only those typed in this one.
-    (root.closest(".tgs-alone") ? document : root).addEventListener("keydown", (event) => {
-      const action = KEYS[(event.shiftKey ? "Shift" : "") + event.key] ?? KEYS[event.key];
-      const presses = event.key === " " && event.target.closest?.("button, select, summary");
-      if (!action || presses || event.ctrlKey || event.metaKey || event.altKey) return;
-      event.preventDefault();
-      event.stopPropagation();
-      actions[action]();
-    });
+  visitTrouble() {
+    const { step, backward } = this.graph.trouble;
+    if (step && this.graph.actors[this.graph.trouble.actor].steps) this.openStep(step.loop, step.time);
+    this.visit(this.story.trouble.actor, backward);
   }
 
-  play(on) {
-    clearInterval(this.timer);
-    this.timer = null;
-    this.root.querySelector("[data-do=play]").textContent = on ? "Pause" : "Play";
-    if (!on) return;
-    const advance = () => {
-      this.go(this.position === this.last ? 0 : this.position + 1);
-      if (this.position === this.last || !this.root.isConnected) this.play(false);
-    };
-    this.timer = setInterval(advance, PLAY_INTERVAL);
-    advance();
+  showTimeline(fold) {
+    this.timeline.show(this.graph.blocks[fold.block].loop);
   }
 
-  stopAt(position) {
-    this.play(false);
-    this.go(position);
+  // A step opens at its end, where every gradient shows. From one step to another like it, the
+  // place in the walk and the clicked node stay, so that they can be followed through time.
+  openStep(loop, time) {
+    const opened = openedStep(this.graph, this.stepScenes, loop, time);
+    if (!opened) return this.panel.missingStep(time);
+    const { story, count, position, chosen } = this;
+    if (!story.step) this.positionInGraph = position;
+    this.timeline.show(loop, time);
+    const isSameScene = opened.scene === this.camera.scene;
+    this.enter(opened.story, opened.scene);
+    if (story.step && this.count === count) this.go(position, chosen, !isSameScene);
+    else this.go(this.last);
   }
 
-  go(wanted) {
-    const position = (this.position = Math.min(Math.max(wanted, 0), this.last));
+  closeStep() {
+    if (!this.story.step) return;
+    this.timeline.show(this.story.step.loop);
+    this.enter(this.graph, this.scene);
+    this.go(this.positionInGraph);
+  }
+
+  go(wanted, chosen = null, reframe = true) {
+    const position = (this.position = clamp(wanted, 0, this.last));
     this.backward = position >= this.seed;
     // -1 at the start and the end, and one past the last actor at the seed.
     this.current = this.backward ? this.last - 1 - position : position - 1;
     this.root.dataset.phase = position === 0 ? "start" : this.backward ? "backward" : "forward";
-    this.slider.value = position;
-    this.root.querySelector(".tgs-count").textContent = `${position} / ${this.last}`;
-    this.menu.value = this.stops.findLast((stop) => stop <= position);
-    if (this.menu.selectedIndex < 0) this.menu.selectedIndex = 0;
 
     const lit = this.paint();
-    this.inspect(null);
-    if (!this.following) return;
+    this.choose(chosen);
+    if (!this.following || !reframe) return;
     const active = this.actors[this.current] ?? lit[0];
     if (active) this.camera.follow(active, lit);
     else this.camera.overview();
@@ -173,34 +120,38 @@ class Walk {
       mark(element, { lit: involved.has(index) && here, ahead: maker !== null && ahead(maker) });
       const gradient = element.querySelector(".gradient");
       if (gradient) {
-        const sum = story.arrays[sums.get(index)];
-        gradient.textContent = sum ? `grad ${numberText(parseNumbers(sum.numbers)[0])}` : "";
+        const sum = sums.get(index) ?? null;
+        gradient.textContent = sum === null ? "" : `grad ${numberText(story.array(sum).numbers[0])}`;
       }
       return element.classList.contains("lit");
     });
   }
 
-  // Describe the clicked node, or else the walk's current step.
-  inspect(target) {
+  click(target) {
+    const { variable, actor } = target.closest("[data-variable], [data-actor]")?.dataset ?? {};
+    this.choose(variable ? `[data-variable="${variable}"]` : actor ? `[data-actor="${actor}"]` : null);
+    if (this.story.actors[actor]?.steps) this.showTimeline(this.story.actors[actor]);
+  }
+
+  // Describe the node that `selector` finds, with its copies, or else the walk's current place.
+  choose(selector) {
     const { panel, story, position } = this;
-    const node = target?.closest("[data-variable], [data-actor]");
-    const { variable, actor } = node?.dataset ?? {};
     for (const element of [...this.variables, ...this.actors]) {
-      const copy = variable !== undefined && element.dataset.variable === variable;
-      element.classList.toggle("chosen", element === node || copy);
+      element.classList.toggle("chosen", selector !== null && element.matches(selector));
     }
-    const close = () => this.inspect(null);
-    const visit = (index, backward) => this.stopAt(this.positionOf(index, backward));
-    if (node) this.play(false);
-    if (variable !== undefined) panel.variable(Number(variable), close);
-    else if (actor !== undefined) panel.actor(Number(actor), close, visit);
-    else if (position === 0) panel.start(visit);
+    const node = this.camera.scene.querySelector(".chosen");
+    this.chosen = node ? selector : null;
+    const hadFocus = panel.element.contains(document.activeElement);
+    panel.choices.clear(Boolean(node));
+
+    if (node?.dataset.variable) panel.variable(Number(node.dataset.variable));
+    else if (node) panel.actor(Number(node.dataset.actor));
+    else if (story.actors[this.current]) panel[this.backward ? "backward" : "forward"](story.actors[this.current]);
+    else if (story.step) panel.step(position === 0 ? "start" : position === this.seed ? "backward" : "done");
+    else if (position === 0) panel.start();
     else if (position === this.seed) panel.seed();
-    else if (position === this.last) panel.end();
-    else if (this.backward) panel.backward(story.actors[this.current]);
-    else panel.forward(story.actors[this.current]);
+    else panel.end();
+    if (hadFocus) this.root.focus({ preventScroll: true });
+    this.onChange();
   }
 }
-
-// Every output carries this script, and whichever runs first starts those that are waiting.
-for (const root of document.querySelectorAll(".tgs-walk:not(.tgs-live)")) new Walk(root);
