@@ -8,6 +8,7 @@ import pytest
 import tinygrad_seq as ts
 from tests.viz.browsing import (
     click_value,
+    notebook,
     numbers,
     open_step,
     panel,
@@ -214,3 +215,35 @@ def test_padding_is_marked_as_padding(visit, compile):
     assert rows[1].locator("td").all_inner_texts() == ["padding"] * 4
     for row in (0, 2):
         np.testing.assert_allclose(numbers(rows[row]), recording.values["f"][2, row], 1e-5)
+
+
+def test_a_gradient_that_crosses_padding_is_called_that(visit):
+    _, state = nn.Recurrent(nn.RNNCell(3, 4))(sequence(2), lengths=[2, 1])
+    page = visit(viz.step_through(state.sum()).html)
+    page.locator(".function", has_text="@").last.click()
+    page.get_by_text("Go to its backward").click()
+    assert "h[0] = its uses + what came back across the padding" in panel(page)
+    assert numbers(page.locator("[data-role=sum]"))[4:].tolist() == [1, 1, 1, 1]
+
+
+def test_an_array_too_large_for_the_page_has_a_coarser_map(visit):
+    values = np.zeros((720, 960))
+    values[0, 1], values[-1, -1] = 1, -3
+    page = visit(viz.step_through(leaf(values, "x").sum()).html)
+    click_value(page, "x")
+    value = page.locator("[data-role=value]")
+    assert "720×960 · from −3 to 1 · norm 3.16" in value.inner_text()
+    box = value.locator("canvas").bounding_box()
+    value.locator("canvas").hover(position={"x": box["width"] - 2, "y": box["height"] - 2})
+    assert re.fullmatch(r"largest near .* ≈ −3", value.locator(".tgs-reading").inner_text())
+    value.get_by_text("First numbers").click()
+    assert numbers(value).tolist() == values[0, :32].tolist()
+
+
+def test_in_a_notebook_the_timeline_comes_into_view(visit):
+    markup = notebook(viz.step_through(GRAPHS["folded"]()), body='style="padding-top: 300px"')
+    page = visit(markup)
+    page.locator(".fold .hint").click()
+    for part in (".tgs-bar", ".tgs-timeline"):
+        box = page.locator(part).bounding_box()
+        assert box["y"] >= 0 and box["y"] + box["height"] <= page.viewport_size["height"] + 1

@@ -50,6 +50,7 @@ class Walk {
 
   showTimeline(fold) {
     this.timeline.show(this.graph.blocks[fold.block].loop);
+    this.timeline.element.scrollIntoView({ block: "nearest" });
   }
 
   // A step opens at its end, where every gradient shows. From one step to another like it, the
