@@ -13,8 +13,10 @@ LAYERS = [
     {"errors", "tree"},
     {"native"},
     {"autograd", "ops"},
-    {"compiler"},
+    {"ir"},
     {"capture"},
+    {"transforms"},
+    {"compiler"},
     {"scan"},
     {"nn", "cells", "optim", "data", "checkpoint", "saved_state"},
     {"check", "viz", "interop"},
@@ -66,7 +68,7 @@ def test_no_layer_imports_a_later_one():
         "from tinygrad_seq import nn",
         "from tinygrad_seq import gradcheck",
         "from ..viz import draw",
-        "def later():\n    from tinygrad_seq.compiler.trace import Trace",
+        "def later():\n    from tinygrad_seq.capture.trace import Trace",
     ],
 )
 def test_each_spelling_of_an_import_is_seen(source):

@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Any
 # `ops` comes first: it and the Tensor refer to each other.
 from tinygrad_seq import ops  # isort: skip
 from tinygrad_seq.autograd.function import Function
-from tinygrad_seq.autograd.gradients import grad, jacobian
+from tinygrad_seq.autograd.gradients import grad
 from tinygrad_seq.autograd.graph import graph
-from tinygrad_seq.autograd.mode import is_grad_enabled, no_grad
+from tinygrad_seq.autograd.mode import enable_grad, is_grad_enabled, no_grad
 from tinygrad_seq.autograd.tensor import Tensor
+from tinygrad_seq.autograd.value_and_grad import value_and_grad
 from tinygrad_seq.errors import CompileError, NotCompiledWarning
 from tinygrad_seq.native.threads import get_num_threads, set_num_threads
 from tinygrad_seq.ops import (
@@ -113,6 +114,8 @@ from tinygrad_seq.ops import (
 )
 from tinygrad_seq.ops.random import seed
 from tinygrad_seq.scan.api import scan
+from tinygrad_seq.transforms.derivatives import hessian, jacobian, jvp
+from tinygrad_seq.transforms.vmap import vmap
 from tinygrad_seq.tree import tree_map
 
 if TYPE_CHECKING:
@@ -156,6 +159,7 @@ __all__ = [
     "dot",
     "einsum",
     "embedding",
+    "enable_grad",
     "equal",
     "erfc",
     "exp",
@@ -176,9 +180,11 @@ __all__ = [
     "graph",
     "greater",
     "greater_equal",
+    "hessian",
     "invert",
     "is_grad_enabled",
     "jacobian",
+    "jvp",
     "layer_norm",
     "leaky_relu",
     "less",
@@ -242,7 +248,9 @@ __all__ = [
     "tensor",
     "transpose",
     "tree_map",
+    "value_and_grad",
     "var",
+    "vmap",
     "where",
     "zeros",
     "zeros_like",

@@ -72,6 +72,14 @@ def leaves_like(structure: Structure, tree: Any) -> list[Any] | None:
     return leaves
 
 
+def classes_in(structure: Structure) -> Iterator[type]:
+    """Those of the containers, such as a named tuple with methods."""
+    if structure is not None and structure != LEAF:
+        yield structure[0]
+        for child in structure[2]:
+            yield from classes_in(child)
+
+
 def tree_map(fn: Callable[..., Any], *trees: Any) -> Any:
     """Apply `fn` to the corresponding leaves of nested tuples, named tuples, lists and dicts."""
     if not trees:

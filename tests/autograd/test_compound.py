@@ -14,7 +14,7 @@ class ProductAndSum(Compound):
     def __init__(self):
         self.calls = []
 
-    def forward(self, a, b):
+    def forward(self, wanted, a, b):
         return self.expand(a, b), "residuals"
 
     def expand(self, a, b):
@@ -25,8 +25,8 @@ class ProductAndSum(Compound):
         self.calls.append(sorted(grads))
         return [grads.get(0, 0) * other + grads.get(1, 0) for other in (b, a)]
 
-    def carries_gradient(self, index):
-        return True
+    def differentiable_results(self, wanted):
+        return [True, True]
 
 
 def test_the_rule_runs_once_with_every_gradient():

@@ -22,13 +22,12 @@ import hypothesis
 
 from tests.compiler.guard_pages import SIDES
 from tests.compiler.random_scan import check, recipes
-from tinygrad_seq.compiler import lower
-from tinygrad_seq.compiler.custom_gradient import CustomGradient
+from tinygrad_seq.compiler.loops import lowering
+from tinygrad_seq.ir import primitives
 
-# The three are other names of `assemble`, and are lowered under that one.
-ALIASES = {"concatenate", "stack", "pad"}
-# Rounding to float16 is a pass's own operation, and test_half.py covers it.
-PRIMITIVES = sorted({*lower._LOWERINGS, "Function"} - ALIASES - {"round_to_half"})
+# The first two are never lowered. Rounding to float16 is a pass's own: test_half.py covers it.
+UNDRAWN = {"UserOperation", "Constant", "RoundToHalf"}
+PRIMITIVES = sorted({kind.__name__ for kind in primitives.PRIMITIVES} - UNDRAWN)
 
 
 def distinct_recipes(seed):
@@ -59,13 +58,13 @@ def distinct_recipes(seed):
 @contextlib.contextmanager
 def noting_primitives(names):
     """Add to `names` each primitive that is lowered, forward or backward."""
-    original = lower.lowering_of
+    original = lowering.lowering_of
 
     def lowering_of(operation):
-        names.add("Function" if isinstance(operation, CustomGradient) else operation.name)
+        names.update(kind.__name__ for kind in type(operation).__mro__)
         return original(operation)
 
-    with mock.patch.object(lower, "lowering_of", lowering_of):
+    with mock.patch.object(lowering, "lowering_of", lowering_of):
         yield
 
 

@@ -14,8 +14,8 @@ from unittest import mock
 
 import numpy as np
 
-from tinygrad_seq.compiler import program, sweep
-from tinygrad_seq.native import memory, product
+from tinygrad_seq.compiler.runtime import fused, program
+from tinygrad_seq.native import large_matmul, memory
 from tinygrad_seq.native.jit import MachineCode, keep_forever
 
 SIDES = ("end", "start")
@@ -157,8 +157,8 @@ def guarded(side):
             mock.patch.object(memory, "Lease", _ExactLease),
             mock.patch.object(memory, "aligned", np.empty),
             mock.patch.object(program, "array", SimpleNamespace(array=_Table)),
-            mock.patch.object(sweep, "array", SimpleNamespace(array=_Table)),
-            mock.patch.object(product, "array", SimpleNamespace(array=_Table)),
+            mock.patch.object(fused, "array", SimpleNamespace(array=_Table)),
+            mock.patch.object(large_matmul, "array", SimpleNamespace(array=_Table)),
         ):
             yield
     finally:

@@ -129,7 +129,8 @@ def cast(w):
 @instruction
 def gradient_flow(w):
     a = w.real()
-    choices = "ts.detach(a); ts.ops.hold(a); ts.ops.copy(a); ts.clip_gradient(a,0.5); Squashed()(a)"
+    choices = "ts.detach(a); ts.ops.stop_gradient(a); ts.ops.copy(a); ts.clip_gradient(a,0.5)"
+    choices += "; Squashed()(a)"
     return formula(w, choices, a, exact=a.exact)
 
 

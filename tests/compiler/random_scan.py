@@ -14,7 +14,9 @@ from tests.compiler.agreement import assert_agree
 from tests.compiler.guard_pages import guarded
 from tests.compiler.instructions import INSTRUCTIONS, WEIGHTED
 from tests.compiler.writer import NAMES, SIZES, B, Unsuitable, Writer, sized
-from tinygrad_seq.compiler import emit_nest, emit_product, lower, program, schedule
+from tinygrad_seq.compiler.codegen import matmul, nest
+from tinygrad_seq.compiler.loops import lowering
+from tinygrad_seq.compiler.runtime import partitioning, program
 
 # Of the largest magnitude in an array, or of 1.
 TOLERANCES = {"float64": 1e-11, "float32": 1e-4, "mixed": 1e-4}
@@ -48,13 +50,13 @@ OPTIONS = {  # and how likely each is
 
 # With these, a small scan is cut into segments, blocks and windows, as a large one is.
 LOW_LIMITS = [
-    (schedule, "MAX_SLOTS", 3),
-    (schedule, "SEGMENT_RECORDS", 7),
-    (schedule, "SHARED_PRODUCTS_FROM", 512),
+    (partitioning, "MAX_SLOTS", 3),
+    (partitioning, "SEGMENT_RECORDS", 7),
+    (partitioning, "SHARED_PRODUCTS_FROM", 512),
     (program, "WINDOW_RECORDS", 5),
-    (emit_product, "_SHARED_FROM", 16),
-    (emit_nest, "_LONG_SUM", 16),
-    (lower, "MAX_MATRICES", 2),
+    (matmul, "_SHARED_FROM", 16),
+    (nest, "_LONG_SUM", 16),
+    (lowering, "MAX_MATRICES", 2),
 ]
 
 
@@ -248,7 +250,7 @@ class RandomScan:
 @contextlib.contextmanager
 def _settings(recipe):
     # These scans are too small to be given threads otherwise.
-    limits = [(schedule, "THREADED_FROM", 1), *LOW_LIMITS * ("low_limits" in recipe.options)]
+    limits = [(partitioning, "THREADED_FROM", 1), *LOW_LIMITS * ("low_limits" in recipe.options)]
     with contextlib.ExitStack() as stack:
         for module, name, value in limits:
             stack.enter_context(mock.patch.object(module, name, value))

@@ -5,7 +5,7 @@ import pytest
 
 import tinygrad_seq as ts
 from tests.compiler.agreement import assert_compiles_alike, leaf
-from tinygrad_seq.compiler import program
+from tinygrad_seq.compiler.runtime import program
 
 HIDDEN = 6
 SHAPES = [(3, 4), (11, 4), (1, 4), (3, 9), (3, HIDDEN), (3, 2), (3, 1), (2, 70)]

@@ -9,7 +9,8 @@ import pytest
 
 from tests.compiler import random_scan
 from tests.compiler.guard_pages import SIDES
-from tinygrad_seq.compiler import elementwise
+from tinygrad_seq.ir import primitives
+from tinygrad_seq.ops.arithmetic import Multiply
 
 
 def python(*arguments, **environment):
@@ -43,7 +44,8 @@ def test_random_steps_with_narrower_vectors(bits):
 
 
 def test_a_slightly_wrong_instruction_is_noticed(monkeypatch, own_caches):
-    monkeypatch.setitem(elementwise._WITHOUT_SETTINGS, "multiply", lambda a, b: a * b * (1 + 1e-8))
+    wrong = primitives.elementwise(lambda a, b: a * b * (1 + 1e-8))
+    monkeypatch.setitem(primitives.PRIMITIVES, Multiply, wrong)
     with pytest.raises(AssertionError, match="Not equal to tolerance"):
         for seed in range(5):
             random_scan.check(random_scan.Recipe(seed, (1, 2, 3)))

@@ -9,17 +9,19 @@ import tinygrad_seq as ts
 from tests.compiler import agreement
 from tests.compiler.agreement import leaf
 from tests.ops.test_table import primitives
-from tinygrad_seq.compiler.differentiate import Tape, differentiate, needing_gradients
-from tinygrad_seq.compiler.fuse import fuse
-from tinygrad_seq.compiler.graph import evaluate
-from tinygrad_seq.compiler.kernels import Product
-from tinygrad_seq.compiler.lower import lower, lowering_of
-from tinygrad_seq.compiler.products import fold_sums, split_concatenations
-from tinygrad_seq.compiler.rows import find_rows
-from tinygrad_seq.compiler.saving import choose_saved
-from tinygrad_seq.compiler.stages import arrange
-from tinygrad_seq.compiler.views import Buffer, Space, View
-from tinygrad_seq.ops.slicing import Assemble
+from tinygrad_seq.compiler.loops.fusion import fuse
+from tinygrad_seq.compiler.loops.hoisting import arrange
+from tinygrad_seq.compiler.loops.kernels import TiledMatmul
+from tinygrad_seq.compiler.loops.lowering import lower, lowering_of
+from tinygrad_seq.compiler.loops.views import Buffer, Space, View
+from tinygrad_seq.compiler.passes.batch_axis import infer_batch_axis
+from tinygrad_seq.compiler.passes.matmuls import fold_sums, split_concatenations
+from tinygrad_seq.compiler.passes.rematerialisation import choose_residuals
+from tinygrad_seq.ir import primitives as records
+from tinygrad_seq.ir.graph import evaluate
+from tinygrad_seq.ir.scan import needing_gradients
+from tinygrad_seq.ir.symbolic import Symbolic
+from tinygrad_seq.transforms.reverse import differentiate
 
 SIZE = 4  # of the batch and of everything else, so that sizes tell nothing
 
@@ -35,8 +37,8 @@ def traced(function):
 
 
 def one_row(function):
-    tape = Tape()
-    return find_rows(traced(function), tape)[0], tape
+    step, symbolic = infer_batch_axis(traced(function)).body.step, Symbolic()
+    return step.with_outputs(symbolic.rewrite(step.graph(), lambda *_: None).outputs), symbolic
 
 
 def names(values):
@@ -82,21 +84,23 @@ def test_a_graph_prints_without_dead_or_repeated_work():
 )
 def test_linearity(function, is_linear):
     graph = traced(function).graph()
-    assert graph.is_linear_in(graph.inputs[0]) == is_linear
+    assert records.is_linear(graph, graph.inputs[0]) == is_linear
 
 
 def test_rows_follow_links_and_not_sizes():
     matrix, mask, bias, columns = leaf(SIZE, SIZE), leaf(SIZE, SIZE), leaf(SIZE), leaf(SIZE, SIZE)
     whole = traced(lambda x, h: ((h @ matrix * mask + bias + x).T * columns).T)
-    step, rows = find_rows(whole, Tape())
-    assert (rows.size, rows.obstacle, rows.xs, rows.state, rows.ys) == (SIZE, None, [0], [0], [0])
-    assert rows.consts == [(0, None), (1, 0), (2, None), (3, 1)]
+    rows = infer_batch_axis(whole)
+    step, axes = rows.body.step, rows.axes
+    assert (rows.size, rows.obstacle, axes.xs, axes.state, axes.ys) == (SIZE, None, *[(0,)] * 3)
+    assert (rows.consts, axes.consts) == ([0, 1, 2, 3], (None, 0, None, 1))
     assert [value.shape for value in step.consts] == [(4, 4), (1, 4), (4,), (4, 1)]
 
 
 def test_one_const_may_be_both_shared_and_per_row():
     both = leaf(SIZE, SIZE)
-    assert find_rows(traced(lambda x, h: h @ both * both), Tape())[1].consts == [(0, None), (0, 0)]
+    rows = infer_batch_axis(traced(lambda x, h: h @ both * both))
+    assert (rows.consts, rows.axes.consts) == ([0, 0], (None, 0))
 
 
 @pytest.mark.parametrize(
@@ -111,58 +115,59 @@ def test_one_const_may_be_both_shared_and_per_row():
     ],
 )
 def test_a_step_that_mixes_rows_is_one_row(function, culprit):
-    step, rows = find_rows(traced(function), Tape())
-    assert (rows.size, step.state[0].shape) == (1, (SIZE, SIZE))
+    rows = infer_batch_axis(traced(function))
+    assert (rows.size, rows.body.step.state[0].shape) == (1, (SIZE, SIZE))
     assert culprit in rows.obstacle
 
 
 def test_a_concatenation_is_multiplied_piece_by_piece():
     matrix = leaf(2 * SIZE, SIZE)
-    step, tape = one_row(lambda x, h: ts.concatenate([x, h], -1) @ matrix)
-    after = split_concatenations(step.graph(), step.consts, tape)
+    step, symbolic = one_row(lambda x, h: ts.concatenate([x, h], -1) @ matrix)
+    after = split_concatenations(step.graph(), step.consts, symbolic)
     assert names(after.nodes) == ["slice", "matmul", "slice", "matmul", "add"]
     assert_same_function(step.graph(), after)
-    assert str(split_concatenations(step.graph(), [], tape)) == str(step.graph())
+    assert str(split_concatenations(step.graph(), [], symbolic)) == str(step.graph())
 
 
 def test_sums_fold_into_products_with_the_state_last():
     w, u, b = leaf(SIZE, SIZE), leaf(SIZE, SIZE), leaf(SIZE)
-    step, tape = one_row(lambda x, h: h @ u + x @ w + b)
-    after = fold_sums(step.graph(), step.consts, step.state, tape)
-    assert names(after.nodes) == ["add_product", "add_product"]
+    step, symbolic = one_row(lambda x, h: h @ u + x @ w + b)
+    after = fold_sums(step.graph(), step.consts, step.state, symbolic)
+    assert names(after.nodes) == ["add_matmul", "add_matmul"]
     assert [node.inputs[0] for node in after.nodes] == step.xs + step.state
     assert_same_function(step.graph(), after)
 
 
 def test_a_product_that_is_read_twice_is_not_folded():
     w = leaf(SIZE, SIZE)
-    step, tape = one_row(lambda x, h: ((product := x @ w) + h) * product)
-    after = fold_sums(step.graph(), step.consts, step.state, tape)
+    step, symbolic = one_row(lambda x, h: ((product := x @ w) + h) * product)
+    after = fold_sums(step.graph(), step.consts, step.state, symbolic)
     assert names(after.nodes) == ["matmul", "add", "multiply"]
 
 
-def backward_of(step, tape, wanted):
-    return differentiate(step, needing_gradients(step, set(wanted)), [0], [], tape)
+def backward_of(step, symbolic, wanted):
+    flags = [each in wanted for each in step.graph().inputs]
+    return differentiate(step, needing_gradients(step, flags), [0], symbolic)
 
 
 def test_the_backward_step_has_only_the_gradients_that_are_wanted():
     u = leaf(SIZE, SIZE)
-    step, tape = one_row(lambda x, h: ts.tanh(h @ u) * x)
-    backward = backward_of(step, tape, step.consts)
+    step, symbolic = one_row(lambda x, h: ts.tanh(h @ u) * x)
+    backward = backward_of(step, symbolic, step.consts)
     assert (list(backward.xs), list(backward.state), list(backward.consts)) == ([], [0], [0])
 
 
 def test_a_product_is_saved_and_cheap_work_is_done_again():
     u = leaf(SIZE, SIZE)
-    step, tape = one_row(lambda x, h: (h @ u) * (x + x))
-    saved = choose_saved(step, backward_of(step, tape, step.xs + step.consts))
+    step, symbolic = one_row(lambda x, h: (h @ u) * (x + x))
+    saved = choose_residuals(step, backward_of(step, symbolic, step.xs + step.consts))
     assert saved[0] is step.state[0]
     assert names(saved[1:]) == ["matmul"]
 
 
 def test_an_output_is_not_saved_twice():
-    step, tape = one_row(lambda x, h: ts.tanh(x + h))
-    assert choose_saved(step, backward_of(step, tape, step.xs)) == []
+    step, symbolic = one_row(lambda x, h: ts.tanh(x + h))
+    assert choose_residuals(step, backward_of(step, symbolic, step.xs)) == []
 
 
 def test_shape_operations_cost_no_kernel():
@@ -186,10 +191,10 @@ def test_a_view_reshapes_when_numpy_can_without_copying(axes, shape):
 
 def test_only_the_recurrent_product_runs_step_by_step():
     w, u = leaf(SIZE, SIZE), leaf(SIZE, SIZE)
-    step, tape = one_row(lambda x, h: ts.tanh(x @ w + h @ u))
-    phases = arrange(kernels(step, fold_sums(step.graph(), step.consts, step.state, tape)), 8)
+    step, symbolic = one_row(lambda x, h: ts.tanh(x @ w + h @ u))
+    phases = arrange(kernels(step, fold_sums(step.graph(), step.consts, step.state, symbolic)), 8)
     (hoisted,), (recurrent,), after = (
-        [s for s in each if isinstance(s, Product)] for each in phases
+        [s for s in each if isinstance(s, TiledMatmul)] for each in phases
     )
     assert (hoisted.target.buffer.space, after) == (Space.WINDOW, [])
     assert recurrent.left.buffer.space is Space.STATE
@@ -212,10 +217,8 @@ def test_a_statement_that_reads_other_elements_starts_a_new_nest(moved):
 
 
 def test_every_primitive_has_a_lowering():
-    # A class whose instances choose their names has a default among its fields.
-    defaults = {Assemble: Assemble((), ())}
-    found = [defaults.get(each, each) for each in primitives()]
+    found = [object.__new__(each) if isinstance(each, type) else each for each in primitives()]
     assert len(found) > 50
     assert all(callable(lowering_of(each)) for each in found)
-    with pytest.raises(KeyError, match="unheard_of"):
+    with pytest.raises(KeyError, match="SimpleNamespace"):
         lowering_of(SimpleNamespace(name="unheard_of"))

@@ -6,7 +6,7 @@ import pytest
 
 import tinygrad_seq as ts
 from tests.compiler.agreement import traced
-from tinygrad_seq.compiler import program, sweep
+from tinygrad_seq.compiler.runtime import fused, program
 from tinygrad_seq.native import jit, threads, tiles
 from tinygrad_seq.native.target import Target
 
@@ -63,7 +63,7 @@ def test_a_sweep(target, summed):
     graph = traced(
         lambda x, _: ([ts.tanh(x[0] + x[1])], []), [ts.ones(()), ts.ones(())], []
     ).graph()
-    module = sweep.emit_sweep(graph, [sweep.Reach.ELEMENT, sweep.Reach.COLUMN], summed, target)
+    module = fused.emit_fused(graph, [fused.Reach.ELEMENT, fused.Reach.COLUMN], summed, target)
     assert "fmla" in assembly(str(module), target)
 
 

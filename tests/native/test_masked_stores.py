@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from tinygrad_seq.native import memory
-from tinygrad_seq.native.ir import Module
 from tinygrad_seq.native.jit import MachineCode
+from tinygrad_seq.native.llvm_ir import Module
 from tinygrad_seq.native.target import host
 from tinygrad_seq.native.values import POINTER, Type
 

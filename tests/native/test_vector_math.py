@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from tinygrad_seq.native import memory, vector_math
-from tinygrad_seq.native.ir import Module
 from tinygrad_seq.native.jit import MachineCode
+from tinygrad_seq.native.llvm_ir import Module
 from tinygrad_seq.native.target import host
 from tinygrad_seq.native.values import INT, POINTER, Type
 

@@ -340,7 +340,9 @@ LOSSES = [
 GRADIENT_FLOW = [
     Row("identity", gradient_flow.IDENTITY, same, ONE, gradient_flow.Identity),
     Row("detach", ts.detach, same, ONE, gradient_flow.DETACH, False),
-    Row("hold", gradient_flow.hold, same, ONE, gradient_flow.HOLD, False),
+    Row(
+        "stop_gradient", gradient_flow.stop_gradient, same, ONE, gradient_flow.STOP_GRADIENT, False
+    ),
     # A limit that is never reached, or the gradient would not be the derivative.
     Row("clip_gradient", lambda x: ts.clip_gradient(x, 1e6), same, ONE, gradient_flow.ClipGradient),
     Row("Function", ScaledSine(), lambda a, b: a * np.sin(b), TWO, UserOperation),

@@ -11,7 +11,7 @@ import tinygrad_seq as ts
 from tests.capture.impure_steps import IMPURE
 from tests.scan.helpers import assert_close, assert_compiles_alike, leaf, normal, sum_cell
 from tinygrad_seq import nn
-from tinygrad_seq.compiler import plan
+from tinygrad_seq.compiler.runtime import plan
 from tinygrad_seq.native import threads
 
 XS, H = leaf(4, 2, 3), leaf(2, 3)
@@ -118,8 +118,7 @@ class Median(ts.Function):
         lambda x, h: Median()(x + h),
         lambda x, h: h + x[x > 0].sum(),
         lambda x, h: h + x.astype(np.longdouble),
-        lambda x, h: h + ts.grad((x * x).sum(), x, create_graph=True),
-        lambda x, h: h + ts.jacobian(ts.tanh, x[0])[0],
+        lambda x, h: h + ts.grad((h * h).sum(), H, create_graph=True),
         lambda x, h: (h + x).retain_grad(),
         lambda x, h: h + ts.tensor(x.detach()),
         lambda x, h: h * (2 if x.requires_grad else 3),

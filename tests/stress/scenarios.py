@@ -17,7 +17,7 @@ import pytest
 import tinygrad_seq as ts
 from tinygrad_seq import nn, optim
 from tinygrad_seq.autograd.mode import Mode, thread
-from tinygrad_seq.compiler import plan
+from tinygrad_seq.compiler.runtime import plan
 
 
 def megabytes(field="VmRSS"):

@@ -12,7 +12,7 @@ from tests.stress.runner import QUICK, in_own_process
 from tests.stress.scenarios import assert_no_mode_is_left
 from tinygrad_seq import nn
 from tinygrad_seq.capture.trace import MAX_VALUES
-from tinygrad_seq.compiler import plan
+from tinygrad_seq.compiler.runtime import plan
 from tinygrad_seq.native import memory
 from tinygrad_seq.tree import MAX_DEPTH
 

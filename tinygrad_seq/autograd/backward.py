@@ -15,9 +15,8 @@ from numpy import ndarray
 
 from tinygrad_seq import ops
 from tinygrad_seq.autograd.accumulation import PartialGradient, Terms, accumulate, plain
-from tinygrad_seq.autograd.mode import override, thread
+from tinygrad_seq.autograd.mode import is_watched, override, thread
 from tinygrad_seq.autograd.nodes import LARGE, FunctionNode, Variable, next_order, results_behind
-from tinygrad_seq.autograd.operation import Compound
 from tinygrad_seq.autograd.tensor import Tensor, wrap
 from tinygrad_seq.native import float_errors
 
@@ -43,7 +42,7 @@ def _chain_rule(
             continue
 
         leaving = []
-        for variable, grad in zip(node.inputs, _apply_rule(node, result, arriving)):
+        for variable, grad in zip(node.inputs, _apply_rule(node, result, arriving, wanted)):
             if not (variable.requires_grad if wanted is None else variable in wanted):
                 grad = None
             elif type(grad) is FunctionType:  # the rule put it off, in case it was not needed
@@ -58,19 +57,19 @@ def _chain_rule(
         arriving.clear()
 
 
-def _apply_rule(node: Any, result: Variable, arriving: Gradients) -> tuple[Any, ...]:
+def _apply_rule(node: Any, result: Variable, arriving: Gradients, wanted: Any) -> Any:
     """The gradient of each of a node's inputs."""
     operation, grad, inputs, out = node.operation, arriving[result], node.arrays, node.out
     if type(grad) is not ndarray or operation.is_compound:
         if operation.is_compound or grad is None:
-            return _through_compound(node, arriving)
+            return _through_compound(node, arriving, wanted)
         if isinstance(plain(grad), Tensor):
             inputs, out = _as_tensors(node), None if out is None else wrap(out, result)
         if isinstance(grad, PartialGradient):
             grads = grad.through(operation, out, inputs)
             return grads if type(grads) is tuple else (grads,)
     elif grad.size >= LARGE and operation.elementwise:
-        return ops.sweeps.backward(operation, grad, result if out is None else out, inputs)
+        return ops.fused.backward(operation, grad, result if out is None else out, inputs)
     grads = operation.backward(grad, out, *inputs)
     return grads if type(grads) is tuple else (grads,)
 
@@ -135,31 +134,33 @@ def _as_tensors(node: FunctionNode) -> list[Any]:
     return [kept if kept is variable else wrap(kept, variable) for kept, variable in pairs]
 
 
-def _through_compound(node: Any, arriving: Gradients) -> tuple[Any, ...]:
+def _through_compound(node: Any, arriving: Gradients, wanted: Collection[Variable] | None) -> Any:
     """The gradient of each input of an operation with several results."""
     grads = {each.index: plain(grad) for each, grad in arriving.items() if grad is not None}
     if not grads:
         return (None,) * len(node.inputs)
-    if isinstance(next(iter(grads.values())), Tensor):
-        return tuple(_through_expansion(node.operation, _as_tensors(node), grads))
-    if float_errors.are_trapped():  # only NumPy's own loops can raise
-        with override(recording=True):
-            tensors = {index: wrap(grad) for index, grad in grads.items()}
-            found = _through_expansion(node.operation, _as_tensors(node), tensors)
-        return tuple(None if each is None else plain(each).array for each in found)
-    return tuple(node.operation.backward(grads, node.out, *node.arrays))
+    on_tensors, operation = isinstance(next(iter(grads.values())), Tensor), node.operation
+    if not (on_tensors or float_errors.are_trapped() or node.out is None):
+        return operation.backward(grads, node.out, *node.arrays)
+    inputs = _as_tensors(node)
+    tensors = grads if on_tensors else {index: wrap(grad) for index, grad in grads.items()}
+    if is_watched() and node.out is not None:
+        found = through(operation.expand, tensors, inputs)
+    else:
+        flags = [each.requires_grad if wanted is None else each in wanted for each in node.inputs]
+        found = operation.pull_back(tensors, inputs, flags)
+    return found if on_tensors else [None if each is None else plain(each).array for each in found]
 
 
-def _through_expansion(
-    operation: Compound, inputs: list[Tensor], grads: dict[int, Tensor]
-) -> list[Any]:
-    """Differentiate a compound operation by way of its primitives, so that this is recorded."""
-    start = next_order()
-    outs = operation.expand(*inputs)
+def through(function: Any, grads: dict[int, Tensor], inputs: list[Tensor]) -> list[Any]:
+    """Run `function(*inputs)` again, and carry the gradients of its results back to the inputs."""
+    start, create_graph = next_order(), thread.mode.recording
+    with override(recording=True):
+        outs = function(*inputs)
     seeds = [(outs[index].variable(), grad) for index, grad in grads.items()]
     variables = [tensor.variable() for tensor in inputs]
     targets = {variable for variable in variables if variable.requires_grad}
-    found = propagate(seeds, targets, create_graph=True, after=start, partial=True)
+    found = propagate(seeds, targets, create_graph=create_graph, after=start, partial=True)
     # `pop`, so that a tensor that was passed twice is counted once.
     return [found.pop(variable, None) for variable in variables]
 

@@ -1,8 +1,7 @@
-"""The ways to ask for gradients: `backward`, `grad` and `jacobian`."""
+"""The ways to ask for gradients: `backward` and `grad`."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,11 +9,11 @@ import numpy as np
 from tinygrad_seq import ops
 from tinygrad_seq.autograd import handles  # noqa: F401  # a Tensor finds them through the package
 from tinygrad_seq.autograd.backward import propagate
-from tinygrad_seq.autograd.mode import override, report_effect, thread
+from tinygrad_seq.autograd.mode import is_traced, override, report_effect, varies
 from tinygrad_seq.autograd.nodes import Variable, functions_behind
 from tinygrad_seq.autograd.tensor import Tensor, wrap
 from tinygrad_seq.native.lock import updating
-from tinygrad_seq.tree import LEAF, describe, flatten, leaves_like, tree_map, unflatten
+from tinygrad_seq.tree import describe, flatten, leaves_like, unflatten
 
 
 def backward(y: Tensor, grad: Any, retain_graph: bool, create_graph: bool) -> None:
@@ -68,7 +67,6 @@ def grad(y: Any, wrt: Any, grad: Any = None, create_graph: bool = False) -> Any:
         grad: the gradient that arrives at `y`, nested alike. Not needed for a scalar.
         create_graph: record the computation, so that the result can be differentiated again.
     """
-    report_effect("calls ts.grad", "write the derivative with ts operations")
     ys, y_structure = flatten(y)
     arriving = [None] * len(ys) if grad is None else leaves_like(y_structure, grad)
     if isinstance(y, Tensor):
@@ -80,12 +78,24 @@ def grad(y: Any, wrt: Any, grad: Any = None, create_graph: bool = False) -> Any:
         )
     tensors, structure = flatten(wrt)
     for tensor in tensors:
-        if not isinstance(tensor, Tensor) or not tensor.requires_grad:
+        if not isinstance(tensor, Tensor) or not tensor.is_tracked():
             raise ValueError(
                 "grad expected tensors that need a gradient for wrt, but got "
                 f"{describe(tensor)}, which does not. Make it with requires_grad=True."
             )
-    seeds = [(each.variable(), _seed(each, seed, create_graph)) for each, seed in zip(ys, arriving)]
+    if is_traced() and not all(map(varies, tensors)):  # it would go back through earlier steps too
+        action = "takes a gradient with respect to a tensor that it closes over"
+        report_effect(action, "use ts.value_and_grad, or pass that tensor in the state")
+    return unflatten(structure, gradients_of(ys, tensors, arriving, create_graph))
+
+
+def gradients_of(
+    y: Any, tensors: list[Tensor], arriving: Any = None, create_graph: bool = False
+) -> list[Tensor]:
+    """`grad`, unchecked, for one tensor `y` or a list of them."""
+    ys, arriving = (y, arriving) if isinstance(y, list) else ([y], [arriving])
+    on_tensors = create_graph or is_traced()
+    seeds = [(each.variable(), _seed(each, seed, on_tensors)) for each, seed in zip(ys, arriving)]
     versions = _versions(tensors, [variable for variable, _ in seeds])
     targets = {variable for each in versions for variable in each}
     found = propagate(seeds, targets, create_graph=create_graph)
@@ -97,68 +107,38 @@ def grad(y: Any, wrt: Any, grad: Any = None, create_graph: bool = False) -> Any:
         if parts:
             with override(recording=create_graph):
                 total = sum(parts, total)
+        if on_tensors and not create_graph:  # a rule may have passed on a seed that has a graph
+            with override(recording=False):
+                total = ops.copy(total)
         results.append(_handle(total, tensor.dtype))
         results[-1]._is_gradient = True
-    return unflatten(structure, results)
+    return results
 
 
-def jacobian(
-    fn: Callable[[Any], Any], x: Any, batched: bool = False, create_graph: bool | None = None
-) -> Any:
-    """Return the derivative of every element of `fn(x)` with respect to every element of `x`.
+def varied(x: Tensor) -> Tensor:
+    """`x` on a node of its own that needs a gradient, in case a function also closes over `x`."""
+    own = ops.copy(x if x.dtype.kind == "f" else x.astype(np.float64))
+    own.__class__ = Tensor
+    own.variable().requires_grad = True
+    return own
 
-    The shape is `out.shape + x.shape`. With `batched=True`, row b of the output must depend on
-    row b of `x` alone, and the shape is (batch, out, in). It takes one backward pass for each
-    output element (of one row, if batched). For nested outputs and inputs, such as an LSTM's
-    state, `result[i][j]` is the derivative of output i with respect to input j.
 
-    The result can be differentiated again if `create_graph` is true. By default it is when `x`
-    needs a gradient, so that Jacobians nest. To train parameters on a Jacobian's value at any
-    other `x`, pass `create_graph=True`.
+def depends_on_others(results: list[Tensor], own: list[Tensor], start: int) -> dict[Variable, Any]:
+    """What needs a gradient behind a call that began at `start`, apart from its `varied` arguments.
+
+    Each comes with its array, where the graph has kept that.
     """
-    xs, structure = flatten(x)
-    if not isinstance(x, dict) and all(np.isscalar(each) for each in xs):
-        xs, structure = [x], LEAF  # a list of numbers is one array
-    if create_graph is None:
-        tracked = any(isinstance(each, Tensor) and each.requires_grad for each in xs)
-        create_graph = tracked and thread.mode.recording
-    with override(recording=True):
-        xs = [_varied(each) for each in xs]
-        outs = fn(unflatten(structure, xs))
-
-    def blocks(out: Any) -> Any:
-        return unflatten(structure, _blocks(ops.as_tensor(out), xs, batched, create_graph))
-
-    return tree_map(blocks, outs)
+    roots = [each.variable() for each in results]
+    found = {v: t.array for v, t in zip(roots, results) if not v.creator or v.creator.order < start}
+    for node in functions_behind(roots, start):
+        for variable, kept in zip(node.inputs, node.arrays or ()):
+            if variable.creator is None or variable.creator.order < start:
+                found[variable] = found.get(variable, kept) if kept is variable else kept
+    ours = {each.variable() for each in own}
+    return {v: array for v, array in found.items() if v.requires_grad and v not in ours}
 
 
-def _varied(x: Any) -> Tensor:
-    """`x` with a node of its own, in case the function also closes over it."""
-    if isinstance(x, Tensor) and x.requires_grad:
-        return ops.copy(x)
-    return ops.tensor(x, requires_grad=True)
-
-
-def _blocks(out: Tensor, xs: list[Tensor], batched: bool, create_graph: bool) -> list[Tensor]:
-    """The Jacobian of one output with respect to each of `xs`."""
-    for x in xs:
-        if batched and (0 in (out.ndim, x.ndim) or len(out) != len(x)):
-            raise ValueError(
-                f"jacobian(batched=True) expected one batch axis first in x and fn(x), but got "
-                f"shapes {x.shape} and {out.shape}. Drop batched=True, or keep the batch axis."
-            )
-    rows = []
-    for index in np.ndindex(out.shape[batched:]):
-        seed = np.zeros(out.shape, out.dtype)
-        seed[(..., *index)] = 1
-        rows.append(grad(out, xs, seed, create_graph))
-    shapes = [out.shape + x.shape[batched:] for x in xs]
-    if not rows:
-        return [ops.zeros(shape, x.dtype) for x, shape in zip(xs, shapes)]
-    return [ops.stack(each, int(batched)).reshape(shape) for each, shape in zip(zip(*rows), shapes)]
-
-
-def _seed(y: Tensor, grad: Any, create_graph: bool) -> Any:
+def _seed(y: Tensor, grad: Any, on_tensors: bool) -> Any:
     if grad is None:
         if (array := y.array).size != 1:
             raise ValueError(
@@ -166,13 +146,13 @@ def _seed(y: Tensor, grad: Any, create_graph: bool) -> Any:
                 "with .sum() or .mean(), or pass grad= with that shape."
             )
         ones = np.ones(array.shape, array.dtype) if array.shape else array.dtype.type(1)
-        return wrap(ones) if create_graph else ones
+        return wrap(ones) if on_tensors else ones
     seed = ops.as_tensor(grad, y.dtype)
     if seed.shape != y.shape:
         raise ValueError(
             f"expected grad= with the output's shape {y.shape}, but got {seed.shape}; reshape it"
         )
-    return seed if create_graph else seed.array
+    return seed if on_tensors else seed.array
 
 
 def _versions(tensors: list[Tensor], roots: list[Variable]) -> list[list[Variable]]:

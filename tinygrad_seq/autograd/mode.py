@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tinygrad_seq.native import float_errors
+
 if TYPE_CHECKING:
     from tinygrad_seq.autograd.nodes import FunctionNode, Variable
     from tinygrad_seq.autograd.operation import Operation
@@ -21,11 +23,17 @@ if TYPE_CHECKING:
 class Observer:
     """Watches the engine work. Traces, records and anomaly checks all hook in through this."""
 
+    # A trace takes a scan as one operation. For any other observer, scans run step by step.
+    is_tracing = False
+
     def intercept(self, operation: Operation, inputs: Sequence[Tensor]) -> Any:
         """Return a result for an operation that is not to run, or else None."""
 
     def on_forward(self, operation: Operation, inputs: Sequence[Tensor], out: Tensor) -> None:
         """An operation ran, whether or not it was recorded."""
+
+    def on_results(self, operation: Any, inputs: Sequence[Tensor], outs: Sequence[Tensor]) -> None:
+        """An operation with several results ran. Only a trace hears of this."""
 
     def on_named(self, tensor: Tensor, name: str) -> None:
         """A tensor was given a name."""
@@ -86,6 +94,19 @@ def report_effect(action: str, remedy: str) -> None:
         observer.on_effect(action, remedy)
 
 
+def is_traced() -> bool:
+    """Whether a trace is being made on this thread."""
+    return any(observer.is_tracing for observer in thread.mode.observers)
+
+
+def is_watched() -> bool:
+    """Whether something needs to see every operation run in NumPy, those inside scans too."""
+    observers = thread.mode.observers
+    if observers and not all(observer.is_tracing for observer in observers):
+        return True
+    return float_errors.are_trapped() and not observers
+
+
 def varies(tensor: Tensor) -> bool:
     """See `Observer.varies`."""
     observers = thread.mode.observers
@@ -106,12 +127,15 @@ def override(**fields: Any) -> Iterator[None]:
             setattr(mode, name, value)
 
 
-class _NoGrad:
+class _Recording:
     """Keeps its state in the thread, so that one instance can be reused, nested and shared."""
+
+    def __init__(self, wanted: bool) -> None:
+        self.wanted = wanted
 
     def __enter__(self) -> None:
         thread.was_recording.append(thread.mode.recording)
-        thread.mode.recording = False
+        thread.mode.recording = self.wanted
 
     def __exit__(self, *exception: Any) -> None:
         thread.mode.recording = thread.was_recording.pop()
@@ -142,7 +166,12 @@ class _NoGrad:
 
 def no_grad(fn: Callable[..., Any] | None = None) -> Any:
     """Record no graph on this thread. A context manager, and a decorator (of generators too)."""
-    return _NoGrad() if fn is None else _NoGrad()(fn)
+    return _Recording(False) if fn is None else _Recording(False)(fn)
+
+
+def enable_grad(fn: Callable[..., Any] | None = None) -> Any:
+    """Undo `no_grad` for a block. A context manager, and a decorator."""
+    return _Recording(True) if fn is None else _Recording(True)(fn)
 
 
 def is_grad_enabled() -> bool:

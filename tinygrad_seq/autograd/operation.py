@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_seq import ops
-from tinygrad_seq.autograd.mode import thread
+from tinygrad_seq import autograd, ops
+from tinygrad_seq.autograd.mode import is_watched, thread
 from tinygrad_seq.autograd.nodes import LARGE, FunctionNode, Variable
 from tinygrad_seq.autograd.place import caller
 from tinygrad_seq.autograd.tensor import Tensor, WeakTensor, wrap
@@ -73,21 +73,29 @@ class Operation:
 class Compound(Operation):
     """An operation with several results that stands for a whole graph, such as a compiled scan.
 
-    `forward(*arrays)` returns a list of arrays, and its residuals: whatever else the rule needs.
-    `backward(grads, residuals, *inputs)` takes the gradients of some results, by position. Whatever
-    needs to see inside (higher derivatives, pictures) calls `expand`.
+    `forward(wanted, *arrays)` is told which inputs need gradients. It returns a list of arrays, and
+    its residuals: whatever else the rule needs. `backward(grads, residuals, *arrays)` takes the
+    gradients of some results, by position, as bare arrays. `pull_back` is the rule on Tensors.
     """
 
     keeps = Keeps.INPUTS
     is_compound = True
 
+    def __call__(self, *values: Any) -> Any:
+        tensors = [each if isinstance(each, Tensor) else wrap(each) for each in values]
+        return self.expand(*tensors) if is_watched() else apply_compound(self, tensors)
+
     def expand(self, *inputs: Tensor) -> list[Tensor]:
-        """Compute the same results from primitives, recording each of them."""
+        """Compute the same results from primitives, for whatever needs to see inside."""
         raise NotImplementedError
 
-    def carries_gradient(self, index: int) -> bool:
-        """Whether result number `index` depends on an input that needs a gradient."""
+    def differentiable_results(self, wanted: Sequence[bool]) -> list[bool]:
+        """Which results depend on the `wanted` inputs."""
         raise NotImplementedError
+
+    def pull_back(self, grads: dict[int, Tensor], inputs: list[Tensor], wanted: list[bool]) -> Any:
+        """The gradient of each input, computed by operations that can be recorded."""
+        return autograd.backward.through(self.expand, grads, inputs)
 
 
 def apply(operation: Operation, inputs: Sequence[Tensor]) -> Tensor:
@@ -109,7 +117,7 @@ def apply(operation: Operation, inputs: Sequence[Tensor]) -> Tensor:
         if mode.observers and (out := _intercepted(operation, inputs)) is not None:
             pass
         elif first.size + last.size >= LARGE and operation.elementwise:
-            out = ops.sweeps.forward(operation, arrays)
+            out = ops.fused.forward(operation, arrays)
         elif len(arrays) > 2:  # the usual cases are spelled out, because `*` is slow
             out = operation.forward(*arrays)
         else:
@@ -148,18 +156,20 @@ def apply_compound(operation: Compound, inputs: Sequence[Tensor]) -> list[Tensor
     """Like `apply`, for an operation with several results."""
     mode = thread.mode
     arrays = [tensor.array for tensor in inputs]
-    results = []
-    node = None
-    outs, residuals = operation.forward(*arrays)
-    for index, out in enumerate(outs):
-        if not operation.carries_gradient(index):
-            results.append(wrap(out))
-            continue
-        if node is None:
-            variables = [tensor.node or tensor.variable() for tensor in inputs]
-            source = mode.source or caller(3)
-            node = FunctionNode(operation, variables, arrays, residuals, source, mode.scope)
-        results.append(wrap(out, Variable(out, node, True, index)))
+    variables = [tensor.node or tensor.variable() for tensor in inputs]
+    wanted = tuple([mode.recording and variable.requires_grad for variable in variables])
+    outs, residuals = _intercepted(operation, inputs) if mode.observers else None, None
+    if outs is None:
+        outs, residuals = operation.forward(wanted, *arrays)
+    results = list(map(wrap, outs))
+    if True in wanted:
+        source = mode.source or caller(3)
+        node = FunctionNode(operation, variables, arrays, residuals, source, mode.scope)
+        for index, is_differentiable in enumerate(operation.differentiable_results(wanted)):
+            if is_differentiable:
+                results[index].node = Variable(outs[index], node, True, index)
+    for observer in mode.observers:
+        observer.on_results(operation, inputs, results)
     return results
 
 

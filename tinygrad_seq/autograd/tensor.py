@@ -104,7 +104,13 @@ class Tensor(ArrayMethods, Exits):
 
     @requires_grad.setter
     def requires_grad(self, wanted: bool) -> None:
-        if wanted == self.requires_grad:
+        if wanted == self.is_tracked() and (wanted or not varies(self)):
+            return
+        if (
+            wanted and self.dtype.kind == "f" and varies(self)
+        ):  # a trace must see where it came from
+            self.node = ops.copy(self).variable()
+            self.node.requires_grad = True
             return
         self._require_leaf("change requires_grad of", "use .detach() to get a leaf")
         if wanted and self.dtype.kind != "f":

@@ -20,7 +20,7 @@ from tinygrad_seq.capture.bytecode import Site, passed
 from tinygrad_seq.capture.guards import Guards
 from tinygrad_seq.capture.trace import Function, Trace, Traced, reason
 from tinygrad_seq.capture.walk import Walk
-from tinygrad_seq.compiler.graph import replay
+from tinygrad_seq.ir.graph import evaluate
 from tinygrad_seq.native.cache import Recent
 from tinygrad_seq.ops.gradient_flow import IDENTITY
 from tinygrad_seq.ops.random import position_in_stream
@@ -47,6 +47,8 @@ class Capture:
         self.positions = {each.variable(): n for n, each in enumerate(self.walk.tensors)}
         self.stream, self.first_draw = position_in_stream()
         self.draws = 0
+        around = [each for each in thread.mode.observers if isinstance(each, Trace)]
+        self.around = [(each, len(each.keys), len(each.checks)) for each in around]
 
     def run(self, function: Function, inputs: Sequence[Tensor]) -> list[Tensor]:
         """Call `function`, which is `root` on flat lists."""
@@ -55,7 +57,7 @@ class Capture:
         self.trace = trace = Trace()
         with passed([site for doubt in self.walk.doubts for site in doubt.sites]) as ran:
             results = trace.run(function, given)
-        self.draws += len(trace.keys)
+        self.draws += sum(key.size for key in trace.keys)
         self.bail_out = trace.bail_out or self._impurity(ran)
         return results
 
@@ -96,6 +98,8 @@ class Capture:
         Unless the trace holds only for now, `reused` will then give `details` and new consts.
         """
         self.stream.rewind(self.first_draw, self.draws)
+        for trace, keys, checks in self.around:  # for which the run was no more than dead code
+            del trace.keys[keys:], trace.checks[checks:]
         if [each.node for each in self.walk.tensors] != list(self.positions):
             return  # two share a node, or another thread has updated one
         leaves = [self.trace.leaves[each] for each in traced.prologue.inputs]
@@ -170,4 +174,4 @@ def _key(root: Any, kind_of_call: Hashable) -> Hashable:
 
 
 def _consts(traced: Traced, leaves: list[Tensor]) -> list[Tensor]:
-    return replay(traced.prologue, leaves)[: len(traced.consts)]
+    return evaluate(traced.prologue, leaves)[: len(traced.consts)]

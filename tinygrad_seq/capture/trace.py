@@ -21,10 +21,11 @@ from tinygrad_seq.autograd.operation import Operation
 from tinygrad_seq.autograd.place import MovedScopes, caller, line_of
 from tinygrad_seq.autograd.tensor import Tensor, wrap
 from tinygrad_seq.capture.walk import Walk
-from tinygrad_seq.compiler.custom_gradient import CustomGradient
-from tinygrad_seq.compiler.graph import Graph, Value
+from tinygrad_seq.ir.custom_gradient import CustomGradient
+from tinygrad_seq.ir.graph import Graph, Value
+from tinygrad_seq.ir.primitives import is_linear
 from tinygrad_seq.ops.gathering import CheckIndex
-from tinygrad_seq.ops.gradient_flow import HOLD, IDENTITY, ClipGradient
+from tinygrad_seq.ops.gradient_flow import IDENTITY, STOP_GRADIENT, ClipGradient
 from tinygrad_seq.ops.random import private_stream
 
 MAX_VALUES = 5_000
@@ -51,6 +52,8 @@ class Trace(Observer):
         seen: the leaves whose numbers reached Python, so that the graph may hold only for those.
         bail_out: what the function did that a graph cannot do, where, and the remedy.
     """
+
+    is_tracing = True
 
     def __init__(self, outer: Trace | None = None) -> None:
         self.outer = outer
@@ -142,8 +145,18 @@ class Trace(Observer):
             value = self._new(out.array, operation, operands)
         if isinstance(operation, CheckIndex):
             self.checks.append(value)
+        self._note(out, value)
+
+    def on_results(self, operation: Any, inputs: Sequence[Tensor], outs: Sequence[Tensor]) -> None:
+        node = self._new(
+            Value(0, operation.infer(), None, ()), operation, list(map(self.value, inputs))
+        )
+        for result, out in zip(operation.results(), outs):
+            self._note(out, self._new(result, result, [node]))
+
+    def _note(self, out: Tensor, value: Value) -> None:
         if self.recording and not thread.mode.recording:
-            value = self._new(value, HOLD, [value])
+            value = self._new(value, STOP_GRADIENT, [value])
         self.values[out.variable()] = value
 
     def _site(self) -> int:
@@ -194,12 +207,15 @@ class Trace(Observer):
         arguments: Sequence[Any] = inputs
         if not any(map(self.varies, inputs)):  # then it runs only once, and may call anything
             arguments = [read_only(each.numpy()) for each in inputs]
-        recording, self.recording = self.recording, False  # one HOLD below covers all of it
+        recording, self.recording = (
+            self.recording,
+            False,
+        )  # one STOP_GRADIENT below covers all of it
         try:
             result = self.value(operation.evaluate(*arguments))
         finally:
             self.recording = recording
-        return self._new(result, HOLD, [result])
+        return self._new(result, STOP_GRADIENT, [result])
 
     def _with_rule(
         self, operation: UserOperation, result: Value, inputs: Sequence[Tensor], out: Tensor
@@ -221,7 +237,7 @@ class Trace(Observer):
             self.on_read(each, "reads a tensor's values in a Function", "use ts operations")
         closed_over = [each for each in Graph(inner.inputs, inner.outputs).nodes if not each.inputs]
         graph = Graph(inner.inputs + closed_over, inner.outputs)
-        if any(each.is_tracked() for each in inputs) and not graph.is_linear_in(graph.inputs[0]):
+        if any(each.is_tracked() for each in inputs) and not is_linear(graph, graph.inputs[0]):
             result = self._varied(result)  # the prologue would give it the sum of all gradients
         others = map(self.value, [*inputs, *[inner.leaves[each] for each in closed_over]])
         code, site = getattr(operation.function.backward, "__code__", None), self._site()

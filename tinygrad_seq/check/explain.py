@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
-from tinygrad_seq.autograd.mode import override
+from tinygrad_seq.autograd.mode import Observer, override, thread
 from tinygrad_seq.autograd.nodes import functions_behind, next_order
 from tinygrad_seq.autograd.tensor import Tensor
 from tinygrad_seq.check.replica import find_model, replica
-from tinygrad_seq.compiler.graph import type_text
-from tinygrad_seq.compiler.kernels import Product, Statement
-from tinygrad_seq.compiler.program import Program
-from tinygrad_seq.compiler.stages import Stage
+from tinygrad_seq.compiler.loops.hoisting import Stage
+from tinygrad_seq.compiler.loops.kernels import InnerLoop, Statement, TiledMatmul
+from tinygrad_seq.compiler.runtime.partitioning import Schedule
+from tinygrad_seq.compiler.runtime.plan import Plan
+from tinygrad_seq.compiler.runtime.program import Program
+from tinygrad_seq.compiler.runtime.run import Run
 from tinygrad_seq.errors import CompileError
+from tinygrad_seq.ir.graph import type_text
+from tinygrad_seq.ir.scan import Scan
 from tinygrad_seq.nn import Cell, Module, Recurrent
 from tinygrad_seq.ops.random import get_state, private_stream
 from tinygrad_seq.scan.api import scan
-from tinygrad_seq.scan.compiled import CompiledScan, collecting
 
 _PHASES = (
     "hoisted before the loop, many steps at once",
@@ -41,19 +45,39 @@ class Explanation:
         return self.text
 
 
-def explain(step_or_layer: Any, xs: Any, state: Any = None, **scan_options: Any) -> Explanation:
+class _Scans(Observer):
+    """Collects the scans that run, but for those in another's first step, which is only traced."""
+
+    is_tracing = True
+
+    def __init__(self) -> None:
+        self.found: list[tuple[Scan, Sequence[Tensor], Run]] = []
+
+    def on_results(self, operation: Any, inputs: Sequence[Tensor], outs: Sequence[Tensor]) -> None:
+        if thread.mode.observers == (self,):
+            wanted = [thread.mode.recording and each.is_tracked() for each in inputs]
+            mask = inputs[-1].array if operation.masked else None
+            self.found.append((operation, inputs, Run.of(operation, wanted, mask)))
+
+
+def explain(
+    step_or_layer: Any, xs: Any = ..., state: Any = None, **scan_options: Any
+) -> Explanation:
     """Show what is hoisted, fused, saved and threaded in a scan, or why it does not compile.
 
-    Takes a step function, a cell or a layer, with the arguments that it would be run on. It runs
-    the scan once, on a copy of the model, and leaves the random state as it was.
+    Takes a step function, a cell or a layer, with the arguments that it would be run on. Or it
+    takes a function of no arguments, such as `lambda: ts.hessian(loss, w)`, and shows each scan
+    that this leads to. It runs once, on a copy of the model, and leaves the random state alone.
     """
     options = scan_options | {"compile": True}
     arguments = step_or_layer, xs, state, options
     step_or_layer, xs, state, options = replica(find_model([("", arguments)])).of(arguments)
-    start = next_order()
+    start, scans = next_order(), _Scans()
     try:
-        with collecting() as scans, private_stream(*get_state()), override(observers=()):
-            if isinstance(step_or_layer, Cell):
+        with private_stream(*get_state()), override(observers=(scans,)):
+            if xs is ...:
+                step_or_layer()
+            elif isinstance(step_or_layer, Cell):
                 Recurrent(step_or_layer)(xs, state, **options)
             elif isinstance(step_or_layer, Module):
                 step_or_layer(xs, state, **options)
@@ -62,32 +86,32 @@ def explain(step_or_layer: Any, xs: Any, state: Any = None, **scan_options: Any)
     except CompileError as error:
         return Explanation(f"Not compiled, because {error}", False, [])
     sections, graphs = [], []
-    for operation, inputs in scans:
-        programs = _programs(operation)
-        sections.append("\n".join(_describe(operation, programs, inputs, start)))
+    for operation, inputs, run in scans.found:
+        programs = _programs(run.plan)
+        sections.append("\n".join(_describe(operation, run, programs, inputs, start)))
         graphs.append("\n\n".join(f"{name}:\n{each.graph}" for name, each in programs.items()))
     if len(sections) > 1:
         sections = [f"Scan {n + 1} of {len(sections)}. {each}" for n, each in enumerate(sections)]
     return Explanation("\n\n".join(sections) or "There are no steps to run.", True, graphs)
 
 
-def _programs(operation: CompiledScan) -> dict[str, Program]:
-    plan = operation.compiled.plan
-    outputs = [n for n, flag in enumerate(plan.differentiable) if flag]
+def _programs(plan: Plan) -> dict[str, Program]:
+    results = [*plan.step.ys, *plan.step.state, *plan.step.sums]
+    outputs = [n for n, each in enumerate(results) if each in plan.needing]
     ys = tuple(n for n in outputs if n < len(plan.step.ys))
     backward = {"Backward": plan.backward(ys or tuple(outputs))[1]} if outputs else {}
     return {"Forward": plan.forward} | backward
 
 
 def _describe(
-    operation: CompiledScan, programs: dict[str, Program], inputs: list[Tensor], start: int
+    operation: Scan, run: Run, programs: dict[str, Program], inputs: Sequence[Tensor], start: int
 ) -> list[str]:
-    plan, rows = operation.compiled.plan, operation.compiled.rows
-    count = len(operation.body.step.graph().nodes)
-    lines = [f"Compiled: {count} operations in a step, {operation.loop.length} steps."]
-    lines.append(f"Threaded: {_threading(operation)}")
-    if rows.obstacle:
-        lines.append(f"  The whole batch is one row, because {rows.obstacle}.")
+    plan, source = run.plan, operation.source
+    count = len((source.traced if source else operation.body).step.graph().nodes)
+    lines = [f"Compiled: {count} operations in a step, {operation.length} steps."]
+    lines.append(f"Threaded: {_threading(run.schedule)}")
+    if obstacle := source and source.traced.rows.obstacle:
+        lines.append(f"  The whole batch is one row, because {obstacle}.")
     consts = [each.variable() for each in operation.split(inputs)[2]]
     if once := [node.name for node in functions_behind(consts, start)]:
         lines.append(f"Hoisted out of the scan, computed once: {_counted(once[::-1])}")
@@ -104,8 +128,7 @@ def _describe(
     return lines
 
 
-def _threading(operation: CompiledScan) -> str:
-    schedule = operation.schedule()
+def _threading(schedule: Schedule) -> str:
     if schedule.threads == 1:
         return "no, one thread runs it."
     if schedule.jobs == 1:
@@ -119,7 +142,10 @@ def _stage(stage: Stage) -> list[str]:
             f"fused loop over {list(nest[0].target.shape)}: {_counted(map(_verb, nest))}"
             for nest in stage
         ]
-    if isinstance(stage, Product):
+    if isinstance(stage, InnerLoop):
+        inside = [f"  {line}" for each in stage.body for line in _stage(each)]
+        return [f"inner loop of {stage.length} steps", *inside]
+    if isinstance(stage, TiledMatmul):
         addend = ", plus a sum" if stage.addend else ""
         return [f"product with a shared {list(stage.matrix.shape)} matrix{addend}"]
     return [f"gradient of a shared {list(stage.target.shape)} matrix, as one tall product"]

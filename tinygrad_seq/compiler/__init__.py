@@ -1,7 +1,13 @@
-"""From one step's graph to native forward and backward loops.
+"""From a scan's body to native forward and backward loops.
 
-In order: `trace` records the step, `rows` reduces it to one row of the batch, `differentiate`
-derives the backward step, `saving` chooses what forward keeps for it, `lower` turns graphs into
-kernels, `stages` and `fuse` arrange those, and `emit_loop` writes LLVM IR. `plan` runs and caches
-these passes, and `run` calls the result.
+`passes` rewrite the graph, `loops` turn it into kernels and arrange those, and `codegen` writes
+LLVM IR. `runtime` runs and caches all that, and calls the result.
+
+The layers below know nothing of the compiler, so it plugs itself into them here.
 """
+
+from tinygrad_seq import ops
+from tinygrad_seq.compiler.runtime import fused, row_wise, run
+from tinygrad_seq.ir.scan import Scan
+
+Scan.runtime, ops.row_wise.accelerator, ops.fused.fuser = run, row_wise.accelerate, fused.run_fused

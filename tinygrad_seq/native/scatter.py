@@ -8,8 +8,8 @@ from collections.abc import Callable
 import numpy as np
 
 from tinygrad_seq.native import float_errors, memory, target
-from tinygrad_seq.native.ir import Module
 from tinygrad_seq.native.jit import MachineCode, keep_forever
+from tinygrad_seq.native.llvm_ir import Module
 from tinygrad_seq.native.values import INT, POINTER, Type
 
 NATIVE_FROM = 1 << 15  # elements

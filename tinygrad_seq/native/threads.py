@@ -21,8 +21,8 @@ from typing import Any
 import numpy as np
 
 from tinygrad_seq.native import memory
-from tinygrad_seq.native.ir import Function, Module, Variable
 from tinygrad_seq.native.jit import MachineCode, keep_forever
+from tinygrad_seq.native.llvm_ir import Function, Module, Variable
 from tinygrad_seq.native.target import Target, host
 from tinygrad_seq.native.values import BOOL, INT, INT32, POINTER, Register
 
@@ -120,7 +120,7 @@ def emit_team(target: Target) -> Module:
             _run_if_posted(code, mailboxes + part * _MAILBOX_BYTES, part)
         with code.loop(1, parts) as part:
             mailbox, rounds = mailboxes + part * _MAILBOX_BYTES, Variable(code.integer(0))
-            with code.as_long_as(lambda: _state(code, mailbox) != _IDLE):
+            with code.while_(lambda: _state(code, mailbox) != _IDLE):
                 _pause(code, rounds)
 
     code = module.function("watch", POINTER, INT, INT)
@@ -128,7 +128,7 @@ def emit_team(target: Target) -> Module:
     mailbox = mailboxes + part * _MAILBOX_BYTES
     left = Variable(patience)  # rounds, which count only while no call is under way
     rounds = Variable(code.integer(0))
-    with code.as_long_as(lambda: left.value > 0):
+    with code.while_(lambda: left.value > 0):
         with code.when(_state(code, mailbox) == _POSTED):
             _run_if_posted(code, mailbox, part)
             left.value, rounds.value = patience, code.integer(0)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tinygrad_seq.native.ir import Function, Module, Variable
+from tinygrad_seq.native.llvm_ir import Function, Module, Variable
 from tinygrad_seq.native.memory import ALIGNMENT
 from tinygrad_seq.native.target import Target
 from tinygrad_seq.native.values import INT, POINTER, Register, Type
@@ -125,7 +125,7 @@ def _emit_tile(module: Module, vector: Type, rows: int, vectors: int) -> Functio
         for row in range(rows):
             value = code.load(vector.times(0), left_rows[row] + left_offset).splat(vector.lanes)
             for column, weight in enumerate(weights):
-                into[row, column].value = value.times_plus(weight, into[row, column].value)
+                into[row, column].value = value.fma(weight, into[row, column].value)
 
     for row, column in places if has_spare_loads else ():
         code.prefetch(out + given.out_row * row + column * size)
@@ -187,22 +187,22 @@ def _emit_multiply(module: Module, vector: Type) -> None:
         code.loop(first_column, last_column, width) as column,
     ):
         depth = (given.depth - k).at_most(depth_block)
-        strides = (k == 0).choose(table, later)
-        addends = (k == 0).choose(given.addend, given.out)
-        addend_row = (k == 0).choose(given.addend_row, given.out_row)
+        strides = (k == 0).select(table, later)
+        addends = (k == 0).select(given.addend, given.out)
+        addend_row = (k == 0).select(given.addend_row, given.out_row)
         right = given.right + column // width * given.right_panel + k * given.right_row
         last = (last_column - column).at_most(width) - 1
         stop = (block + ROW_BLOCK).at_most(last_row)
         row, turn = Variable(block), Variable(code.integer(0))
-        with code.as_long_as(lambda: row.value < stop):
+        with code.while_(lambda: row.value < stop):
             at, remaining = row.value, stop - row.value
             # The last two tiles share their rows evenly: 4 + 4 is faster than 6 + 2.
             height = ((remaining + 1) >> 1).at_most(TILE_ROWS)
-            height = (remaining <= TILE_ROWS).choose(remaining, height)
+            height = (remaining <= TILE_ROWS).select(remaining, height)
             index = (height - 1) * vectors + last // vector.lanes
             tile = code.word(Register(code, POINTER, "@tiles"), index, POINTER)
             left = given.left + at * given.left_row + k * given.left_column
-            addend = (addends == 0).choose(addends, addends + at * addend_row + column * item)
+            addend = (addends == 0).select(addends, addends + at * addend_row + column * item)
             out = given.out + at * given.out_row + column * item
             # The tiles of one panel take turns to fetch the cache lines of the next.
             upcoming = right + given.right_panel + turn.value % panel_bytes(module.target)
@@ -238,7 +238,7 @@ def _emit_pack(module: Module, vector: Type) -> None:
 
     with code.when(~by_rows), code.loop(first, last, lanes) as column:
         whole = by_columns & (column + lanes <= last)
-        squares = whole.choose(given.depth - given.depth % lanes, 0)
+        squares = whole.select(given.depth - given.depth % lanes, 0)
         with code.loop(0, squares, lanes) as k:
             square = [code.load(vector, source(k, column + lane)) for lane in range(lanes)]
             for down, row in enumerate(_transposed(square)):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 if TYPE_CHECKING:
-    from tinygrad_seq.native.ir import Function
+    from tinygrad_seq.native.llvm_ir import Function
 
 
 class Type(NamedTuple):
@@ -133,7 +133,7 @@ class Register:
         result = POINTER.times(distance.type.lanes)
         return self.function.emit(result, f"getelementptr i8, {self}, {distance}")
 
-    def choose(self, if_true: Any, if_false: Any) -> Register:
+    def select(self, if_true: Any, if_false: Any) -> Register:
         """One value or the other, by this condition."""
         model = if_true if isinstance(if_true, Register) else if_false
         model = self.function.integer(model)
@@ -142,18 +142,18 @@ class Register:
 
     def at_most(self, limit: Any) -> Register:
         """The smaller of the two. NaN in this register stays NaN."""
-        return (self > limit).choose(self.like(limit), self)
+        return (self > limit).select(self.like(limit), self)
 
     def at_least(self, limit: Any) -> Register:
         """The larger of the two. NaN in this register stays NaN."""
-        return (self < limit).choose(self.like(limit), self)
+        return (self < limit).select(self.like(limit), self)
 
     def intrinsic(self, name: str, *others: Any) -> Register:
         """Call one of LLVM's functions whose arguments and result all have this type."""
         arguments = [self, *map(self.like, others)]
         return self.function.call(f"llvm.{name}.{self.type.suffix}", arguments, self.type)
 
-    def times_plus(self, factor: Any, addend: Any) -> Register:
+    def fma(self, factor: Any, addend: Any) -> Register:
         """`self * factor + addend`, in one instruction where the processor has it."""
         return self.intrinsic("fmuladd", factor, addend)
 

@@ -46,7 +46,7 @@ def _polynomial(x: Register, coefficients: Sequence[float]) -> Register:
     """`coefficients[0] + coefficients[1] * x + ...`, by Horner's rule."""
     result = x.like(coefficients[-1])
     for coefficient in coefficients[-2::-1]:
-        result = result.times_plus(x, coefficient)
+        result = result.fma(x, coefficient)
     return result
 
 
@@ -55,12 +55,12 @@ def _reduce(x: Register) -> tuple[Register, Register]:
     format = _FORMATS[x.type.bits]
     # Adding this pushes the fraction out of a float, which rounds it to an integer.
     shifter = 1.5 * 2**format.fraction_bits + format.bias
-    shifted = x.times_plus(1 / math.log(2), shifter)
+    shifted = x.fma(1 / math.log(2), shifter)
     n = shifted - shifter
     short, rest = _ln2_parts(format)
-    r = n.times_plus(-rest, n.times_plus(-short, x))
+    r = n.fma(-rest, n.fma(-short, x))
     series = _polynomial(r, [1 / math.factorial(k) for k in range(2, format.exp_terms + 1)])
-    return (r * r).times_plus(series, r), shifted.bits_as("i")
+    return (r * r).fma(series, r), shifted.bits_as("i")
 
 
 def _power_of_two(biased: Register) -> Register:
@@ -79,21 +79,21 @@ def expm1(x: Register) -> Register:
     format = _FORMATS[x.type.bits]
     p, biased = _reduce(x.at_most(format.overflow).at_least(-format.negligible))
     half_scale = _power_of_two(biased - 1)
-    result = half_scale.times_plus(p, half_scale - 0.5) * 2
-    return (p == x).choose(x, result)  # a tiny x would lose its last bit by being halved
+    result = half_scale.fma(p, half_scale - 0.5) * 2
+    return (p == x).select(x, result)  # a tiny x would lose its last bit by being halved
 
 
 def sigmoid(x: Register) -> Register:
     format = _FORMATS[x.type.bits]
     p, biased = _reduce((-x).at_most(format.overflow).at_least(-format.negligible))
-    return 1 / _power_of_two(biased).times_plus(p + 1, 1)
+    return 1 / _power_of_two(biased).fma(p + 1, 1)
 
 
 def tanh(x: Register) -> Register:
     """By way of expm1, since 2σ(2x) − 1 loses all relative accuracy near 0."""
     p, biased = _reduce((x.intrinsic("fabs") * 2).at_most(_FORMATS[x.type.bits].negligible))
     scale = _power_of_two(biased)
-    grown = scale.times_plus(p, scale - 1)
+    grown = scale.fma(p, scale - 1)
     return (grown / (grown + 2)).intrinsic("copysign", x)
 
 
@@ -102,7 +102,7 @@ def _log1p_series(f: Register, terms: int) -> Register:
     s = f / (f + 2)
     z = s * s
     tail = z * _polynomial(z, [2 / (2 * k + 1) for k in range(1, terms + 1)])
-    return s.times_plus(tail - f, f)  # 2s = f − sf, which keeps the leading term exact
+    return s.fma(tail - f, f)  # 2s = f − sf, which keeps the leading term exact
 
 
 def log1p_of_fraction(f: Register) -> Register:
@@ -115,23 +115,23 @@ def log(x: Register) -> Register:
     format = _FORMATS[x.type.bits]
     digits = format.fraction_bits
     subnormal = x < 2.0 ** (1 - format.bias)
-    bits = subnormal.choose(x * 2.0**digits, x).bits_as("i")
+    bits = subnormal.select(x * 2.0**digits, x).bits_as("i")
     # Counting from √½ gives the exponent that leaves m between √½ and √2.
     exponent = (bits - x.like(math.sqrt(0.5)).bits_as("i")) >> digits
     f = (bits - (exponent << digits)).bits_as("f") - 1
-    e = exponent.to(Type("i", 32)).to(x.type) - subnormal.choose(x.like(digits), 0)
+    e = exponent.to(Type("i", 32)).to(x.type) - subnormal.select(x.like(digits), 0)
 
     log_m = _log1p_series(f, format.log_terms)
     short, rest = _ln2_parts(format)
-    result = e.times_plus(short, e.times_plus(rest, log_m))
-    special = (x == 0).choose(-math.inf, (x < 0).choose(math.nan, x))
-    return ((x > 0) & (x < math.inf)).choose(result, special)
+    result = e.fma(short, e.fma(rest, log_m))
+    special = (x == 0).select(-math.inf, (x < 0).select(math.nan, x))
+    return ((x > 0) & (x < math.inf)).select(result, special)
 
 
 def log1p(x: Register) -> Register:
     """log(1 + x), plus a first-order correction for what rounding the sum lost."""
     u = x + 1
-    result = log(u) + ((u > 0) & (u < math.inf)).choose((x - (u - 1)) / u, 0)
+    result = log(u) + ((u > 0) & (u < math.inf)).select((x - (u - 1)) / u, 0)
     return result.intrinsic("copysign", x)  # for −0
 
 

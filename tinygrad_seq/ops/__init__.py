@@ -1,6 +1,6 @@
 """The operations: primitives, each with one derivative rule, and functions composed of them."""
 
-from tinygrad_seq.ops import summation, sweeps
+from tinygrad_seq.ops import fused, row_wise, summation
 from tinygrad_seq.ops.activations import (
     gelu,
     layer_norm,
@@ -53,7 +53,7 @@ from tinygrad_seq.ops.creation import (
 from tinygrad_seq.ops.einsum import einsum
 from tinygrad_seq.ops.elementary import cos, erfc, exp, expm1, log, log1p, sin, sqrt
 from tinygrad_seq.ops.gathering import embedding, one_hot, sequence_mask, take_along_axis
-from tinygrad_seq.ops.gradient_flow import IDENTITY, clip_gradient, copy, detach, hold
+from tinygrad_seq.ops.gradient_flow import IDENTITY, clip_gradient, copy, detach, stop_gradient
 from tinygrad_seq.ops.indexing import index
 from tinygrad_seq.ops.losses import binary_cross_entropy_with_logits, cross_entropy, mse_loss
 from tinygrad_seq.ops.numpy_protocol import call_function, call_ufunc

@@ -112,6 +112,16 @@ def as_tensor(value: Any, dtype: np.dtype | None = None) -> Tensor:
     return wrap(to_array(value, dtype))
 
 
+def as_leaf(value: Any) -> Tensor:
+    """`value` as a Tensor that promotes as `value` would, for handing to a user's function."""
+    if isinstance(value, Tensor):
+        return value
+    tensor = as_tensor(value)
+    if tensor.array.dtype == np.float64:
+        tensor.__class__ = WeakTensor
+    return tensor
+
+
 _PYTHON_SCALARS = (float, int, bool)
 _SCALARS = {*_PYTHON_SCALARS, np.float32, np.float64}
 _MOST_AXES = 64  # NumPy's limit

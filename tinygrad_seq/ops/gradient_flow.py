@@ -50,7 +50,7 @@ class ClipGradient(Elementwise):
 IDENTITY, CLIP_GRADIENT = Identity(), ClipGradient()
 DETACH = Detach("detach")
 # For our own use, where cutting the graph changes no derivative: gradcheck never blames this one.
-HOLD = Detach("hold")
+STOP_GRADIENT = Detach("stop_gradient")
 
 
 def copy(x: Any) -> Tensor:
@@ -63,9 +63,9 @@ def detach(state: Any) -> Any:
     return tree_map(lambda x: apply(DETACH, (x,)) if isinstance(x, Tensor) else x, state)
 
 
-def hold(x: Tensor) -> Tensor:
+def stop_gradient(x: Tensor) -> Tensor:
     """Treat `x` as a constant, in a formula whose result does not depend on it."""
-    return apply(HOLD, (x,))
+    return apply(STOP_GRADIENT, (x,))
 
 
 def clip_gradient(x: Any, limit: float) -> Tensor:

@@ -9,11 +9,11 @@ from tinygrad_seq.autograd.operation import Shape
 from tinygrad_seq.autograd.tensor import Tensor
 from tinygrad_seq.ops.activations import softplus
 from tinygrad_seq.ops.arithmetic import weigh
-from tinygrad_seq.ops.bulk import by_elements, by_rows
 from tinygrad_seq.ops.convert import SINGLE, as_floating, as_tensor, is_half, promote
 from tinygrad_seq.ops.elementary import exp, log
 from tinygrad_seq.ops.gathering import checked_index, gather
 from tinygrad_seq.ops.reductions import below_peak
+from tinygrad_seq.ops.row_wise import by_elements, by_rows
 from tinygrad_seq.ops.selection import as_mask, maximum, where
 from tinygrad_seq.ops.shape import broadcast_to
 

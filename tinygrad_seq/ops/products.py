@@ -9,7 +9,7 @@ import numpy as np
 
 from tinygrad_seq.autograd.operation import Keeps, Operation, Shape, apply
 from tinygrad_seq.autograd.tensor import Tensor
-from tinygrad_seq.native import product
+from tinygrad_seq.native import large_matmul
 from tinygrad_seq.ops.convert import promote
 
 
@@ -20,7 +20,7 @@ class Matmul(Operation):
     keeps = Keeps.OTHER_INPUT
 
     def forward(self, a: Any, b: Any) -> Any:
-        return product.matmul(a, b)
+        return large_matmul.matmul(a, b)
 
     def backward(self, grad: Any, out: Any, a: Any, b: Any) -> Any:
         if b.ndim == 2:  # one tall product, in place of a sum of many small ones

@@ -22,10 +22,10 @@ from tinygrad_seq.autograd.mode import report_effect, thread
 from tinygrad_seq.autograd.operation import Shape, apply
 from tinygrad_seq.autograd.tensor import Tensor, wrap
 from tinygrad_seq.ops.axes import broadcasts_to, integers
-from tinygrad_seq.ops.bulk import by_elements
 from tinygrad_seq.ops.convert import Elementwise, as_dtype, as_floating, as_tensor
 from tinygrad_seq.ops.elementary import cos, log, sqrt
-from tinygrad_seq.ops.gradient_flow import hold
+from tinygrad_seq.ops.gradient_flow import stop_gradient
+from tinygrad_seq.ops.row_wise import by_elements
 
 __all__ = ["bernoulli", "categorical", "get_state", "normal", "seed", "set_state", "uniform"]
 
@@ -142,11 +142,23 @@ def set_state(state: tuple[int, int]) -> None:
     _Streams.seeded |= _streams.own is None
 
 
+def _drawn(shape: Shape) -> Tensor:
+    keys = wrap(position_in_stream()[0].keys(math.prod(shape)).reshape(shape)[()])
+    for observer in thread.mode.observers:
+        observer.on_draw(keys)
+    return keys
+
+
+def draw_keys(calls: int, shapes: list[Shape]) -> list[Tensor]:
+    """The keys that so many calls of a function would draw, if each draws keys of these shapes."""
+    ends = np.cumsum([0, *map(math.prod, shapes)]).tolist()
+    keys: Any = _drawn((calls, ends[-1])) if shapes else None
+    return [keys[:, a:b].reshape(calls, *shape) for a, b, shape in zip(ends, ends[1:], shapes)]
+
+
 def _unit(sizes: Shape, dtype: Any) -> Tensor:
     dtype = _floating(dtype)
-    key = wrap(position_in_stream()[0].keys(1)[0])
-    for observer in thread.mode.observers:
-        observer.on_draw(key)
+    key = _drawn(())
     positions = np.arange(math.prod(sizes), dtype=np.uint64).reshape(sizes)
     return by_elements(lambda at: apply(Uniform(dtype), (key, at)), (wrap(positions),))
 
@@ -208,6 +220,6 @@ def bernoulli(p: Any, shape: Any = None, dtype: Any = np.float32) -> Tensor:
 
 def categorical(logits: Any, axis: int = -1) -> Tensor:
     """One class for each row, drawn with the probabilities `softmax(logits)`."""
-    logits = hold(as_floating(logits))
+    logits = stop_gradient(as_floating(logits))
     # The largest logit after adding Gumbel noise has exactly that distribution.
     return (logits - log(-log(_unit(logits.shape, np.float64)))).argmax(axis)

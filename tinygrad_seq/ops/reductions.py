@@ -17,7 +17,7 @@ from tinygrad_seq.ops.arithmetic import Subtract
 from tinygrad_seq.ops.axes import integers, many_axes, one_axis
 from tinygrad_seq.ops.convert import SINGLE, as_floating, as_tensor, is_half
 from tinygrad_seq.ops.elementary import exp, log, sqrt
-from tinygrad_seq.ops.gradient_flow import hold
+from tinygrad_seq.ops.gradient_flow import stop_gradient
 from tinygrad_seq.ops.selection import as_condition, where
 from tinygrad_seq.ops.shape import BroadcastTo
 from tinygrad_seq.ops.summation import running_totals, total
@@ -235,7 +235,7 @@ def below_peak(x: Tensor, axis: Any) -> tuple[Tensor, Tensor | float]:
     """`x` minus its maximum along `axis`, which is safe to exponentiate, and that maximum."""
     if x.size == 0:
         return x, 0.0
-    peak = max(hold(x), axis, keepdims=True)
+    peak = max(stop_gradient(x), axis, keepdims=True)
     return apply(SUBTRACT_PEAK, (x, peak)), peak
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from tinygrad_seq.autograd.nodes import LARGE
 from tinygrad_seq.native import memory
 from tinygrad_seq.native.scatter import add_rows
-from tinygrad_seq.ops.sweeps import swept
+from tinygrad_seq.ops.fused import fused
 
 FEW_TERMS = 128  # that float32 may add one after another
 FEW_REPEATS = 1024  # the same for a row of a table, where float64 costs more
@@ -33,7 +33,7 @@ def total(x: Any, axes: tuple[int, ...], keepdims: bool = False) -> Any:
     if dtype.itemsize > 2 and (x.shape[axes[0]] if len(axes) == 1 else x.size) <= FEW_TERMS:
         return _add_up(x, axes, None, None, keepdims)
     if x.size >= LARGE and len(axes) == x.ndim and dtype.char == "f":
-        found = swept(_itself, (x,), LARGE, summed=True)  # in float64
+        found = fused(_itself, (x,), LARGE, summed=True)  # in float64
         found = np.float32(x.sum(dtype=_DOUBLE) if found is None else found)
         return found.reshape((1,) * x.ndim) if keepdims else found
     if _suffices(dtype, _terms_in_turn(x, axes)):

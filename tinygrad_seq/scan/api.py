@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import sys
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -11,13 +9,12 @@ import numpy as np
 
 from tinygrad_seq import ops
 from tinygrad_seq.autograd.function import Function
-from tinygrad_seq.autograd.mode import override, thread
-from tinygrad_seq.autograd.place import is_ours
+from tinygrad_seq.autograd.mode import is_watched, override
 from tinygrad_seq.capture.copying import scratch_copy
-from tinygrad_seq.errors import CompileError, NotCompiledWarning
-from tinygrad_seq.native import float_errors, target
+from tinygrad_seq.errors import CompileError, warn_not_compiled
+from tinygrad_seq.native import target
 from tinygrad_seq.ops.random import private_stream
-from tinygrad_seq.scan.arguments import Scan, checked, twin
+from tinygrad_seq.scan.arguments import Call, checked, twin
 from tinygrad_seq.scan.compiled import run_compiled
 from tinygrad_seq.scan.first_steps import FirstSteps, Ready, from_earlier_call
 from tinygrad_seq.scan.loop import run_loop
@@ -59,22 +56,26 @@ def scan(
     """
     call = checked(step, xs, state, steps, lengths, mask, resets, reset_state, reverse, checkpoint)
     if call.loop.length == 0 or not (call.loop.mask is None or call.loop.mask.any()):
+        call.read_mask()
         return call.results(*_without_steps(call))
     return call.results(*run(call, compile, run_compiled))
 
 
-def run(call: Scan, compile: bool | None, on_compiled: Callable[[Any, Any], Pair]) -> Pair:
+def run(call: Call, compile: bool | None, on_compiled: Callable[[Any, Any], Pair]) -> Pair:
     """The plain loop's results, or what `on_compiled` makes of an operation and its inputs."""
     wanted = target.compiles_by_default() if compile is None else compile
-    # Observers need to see every operation, and only NumPy's own can raise for an overflow.
-    if not wanted or thread.mode.observers or float_errors.are_trapped():
-        return run_loop(call.step, call.xs, call.state, call.loop)
-    if (prepared := from_earlier_call(call)) is None:
-        try:
-            step = FirstSteps(call, _raise if compile else warn)
-            return run_loop(step, call.xs, call.state, call.loop)
-        except Ready as ready:
-            prepared = ready.prepared
+    step = call.step
+    if wanted and not is_watched():
+        if (prepared := from_earlier_call(call)) is not None:
+            return on_compiled(*prepared)
+        step = FirstSteps(call, _raise if compile else warn)
+    try:
+        results = run_loop(step, call.xs, call.state, call.loop)
+    except Ready as ready:
+        prepared = ready.prepared
+    else:
+        call.read_mask()
+        return results
     return on_compiled(*prepared)
 
 
@@ -84,11 +85,8 @@ def _raise(error: CompileError) -> None:
 
 def warn(error: CompileError) -> None:
     """Say, at the user's line, why a scan does not compile."""
-    frame, level = sys._getframe(), 1
-    while is_ours(frame.f_code.co_filename) and frame.f_back is not None:
-        frame, level = frame.f_back, level + 1
-    message = f"this scan runs as a slow Python loop, because {error} compile=False silences this."
-    warnings.warn(message, NotCompiledWarning, stacklevel=level)
+    because = f"because {error} compile=False silences this."
+    warn_not_compiled(f"this scan runs as a slow Python loop, {because}")
 
 
 class _Unaffected(Function):
@@ -101,7 +99,7 @@ class _Unaffected(Function):
         return None, None
 
 
-def _without_steps(call: Scan) -> Pair:
+def _without_steps(call: Call) -> Pair:
     """Zero outputs and the initial state."""
     x, ys = [ops.zeros(each.shape[1:], each.dtype) for each in call.xs], []
     # Only the step knows the shapes of its outputs, so a copy of it runs once.

@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 
 from tinygrad_seq import ops
+from tinygrad_seq.autograd.mode import report_read, varies
 from tinygrad_seq.autograd.place import Loop
 from tinygrad_seq.autograd.tensor import Tensor, WeakTensor, wrap
+from tinygrad_seq.ops.convert import as_leaf
 from tinygrad_seq.scan.padding import with_resets
 from tinygrad_seq.scan.steps import Step
 from tinygrad_seq.tree import Structure, describe, flatten, leaves_like, unflatten
@@ -55,16 +57,6 @@ class FlatStep:
         return [as_leaf(leaf) for leaf in y], new
 
 
-def as_leaf(value: Any) -> Tensor:
-    """`value` as a Tensor that behaves in a step as `value` would."""
-    if isinstance(value, Tensor):
-        return value
-    tensor = ops.as_tensor(value)
-    if tensor.array.dtype == np.float64:
-        tensor.__class__ = WeakTensor
-    return tensor
-
-
 def twin(tensor: Tensor) -> Tensor:
     """Another handle on the same node, so that `h += x` in a step cannot update a parameter."""
     handle = wrap(tensor.array, tensor.node)
@@ -74,7 +66,7 @@ def twin(tensor: Tensor) -> Tensor:
 
 
 @dataclass(slots=True)
-class Scan:
+class Call:
     """One call of `scan`, checked."""
 
     flat: FlatStep
@@ -84,6 +76,13 @@ class Scan:
     loop: Loop
     checkpoint: bool
     fresh: Sequence[Tensor] = ()  # the state that `step` resets to
+    mask: Tensor | None = None  # the loop's, as a trace around this call needs it
+
+    def read_mask(self) -> None:
+        """Say that what follows depends on which steps are real."""
+        if self.mask is not None:
+            action = "runs a scan whose Python code depends on its lengths, which vary"
+            report_read(self.mask, action, "keep that scan's rows apart, and draw no noise in it")
 
     def results(self, ys: list[Tensor], state: list[Tensor]) -> tuple[Any, Any]:
         """Nest the outputs and the final state as the step does."""
@@ -106,7 +105,7 @@ def checked(
     reset_state: Any = None,
     reverse: bool = False,
     checkpoint: bool = False,
-) -> Scan:
+) -> Call:
     """Check and flatten the arguments of `scan`."""
     if not callable(step):
         raise TypeError(f"scan expected a function step(x, state) first, but got {describe(step)}")
@@ -116,7 +115,9 @@ def checked(
     state_leaves = [twin(as_leaf(leaf)) for leaf in state_leaves]
     length = _length(x_leaves, steps)
     flat = FlatStep(step, x_structure, state_structure)
-    scan = Scan(flat, flat, x_leaves, state_leaves, Loop(length, bool(reverse), None), checkpoint)
+    scan = Call(
+        flat, flat, x_leaves, state_leaves, Loop(length, bool(reverse), None), bool(checkpoint)
+    )
 
     if lengths is not None and mask is not None:
         raise ValueError("scan expected lengths or mask, but got both; pass one of them")
@@ -124,9 +125,14 @@ def checked(
         scan.loop.mask = _mask_from_lengths(lengths, scan)
     elif mask is not None:
         scan.loop.mask = _flags("mask", mask, scan)
+    if scan.loop.mask is not None:
+        scan.mask = wrap(scan.loop.mask)
+        if _varies(lengths) or _varies(mask):
+            scan.mask = ops.sequence_mask(lengths, length) if mask is None else mask.astype(bool)
     if resets is not None:
+        flags = wrap(_flags("resets", resets, scan))
         scan.fresh = state_leaves if reset_state is None else _reset_leaves(reset_state, scan)
-        scan.xs = [*x_leaves, wrap(_flags("resets", resets, scan))]
+        scan.xs = [*x_leaves, resets.astype(bool) if _varies(resets) else flags]
         scan.step = with_resets(flat, list(scan.fresh))
     return scan
 
@@ -150,7 +156,7 @@ def _length(xs: list[Tensor], steps: int | None) -> int:
     return sizes.pop()[0]
 
 
-def _batch_size(option: str, given: int, scan: Scan) -> int:
+def _batch_size(option: str, given: int, scan: Call) -> int:
     sizes = {x.shape[1:2] for x in scan.xs} | {leaf.shape[:1] for leaf in scan.state}
     if len(sizes) > 1 or () in sizes:
         raise ValueError(
@@ -161,11 +167,17 @@ def _batch_size(option: str, given: int, scan: Scan) -> int:
     return sizes.pop()[0] if sizes else given
 
 
+def _varies(value: Any) -> bool:
+    return isinstance(value, Tensor) and varies(value)
+
+
 def _values(value: Any) -> np.ndarray:
+    if _varies(value):  # only to check it: the tensor itself goes into the graph
+        return value.array
     return value.numpy() if isinstance(value, Tensor) else ops.unmasked(value)
 
 
-def _mask_from_lengths(lengths: Any, scan: Scan) -> np.ndarray:
+def _mask_from_lengths(lengths: Any, scan: Call) -> np.ndarray:
     lengths, length = _values(lengths), scan.loop.length
     batch = _batch_size("lengths=", lengths.size, scan)
     if lengths.shape != (batch,) or (batch and lengths.dtype.kind not in "iu"):
@@ -181,7 +193,7 @@ def _mask_from_lengths(lengths: Any, scan: Scan) -> np.ndarray:
     return np.arange(length)[:, None] < lengths
 
 
-def _flags(option: str, flags: Any, scan: Scan) -> np.ndarray:
+def _flags(option: str, flags: Any, scan: Call) -> np.ndarray:
     flags = _values(flags)
     batch = _batch_size(f"{option}=", flags.shape[-1] if flags.ndim else 0, scan)
     shape = (scan.loop.length, batch)
@@ -197,7 +209,7 @@ def _flags(option: str, flags: Any, scan: Scan) -> np.ndarray:
     return np.array(flags, bool, order="C")
 
 
-def _reset_leaves(reset_state: Any, scan: Scan) -> list[Tensor]:
+def _reset_leaves(reset_state: Any, scan: Call) -> list[Tensor]:
     leaves = leaves_like(scan.flat.state_structure, reset_state)
     try:
         if leaves is not None:

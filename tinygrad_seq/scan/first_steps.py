@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from typing import Any
 
 from tinygrad_seq import ops
@@ -11,13 +11,15 @@ from tinygrad_seq.autograd.tensor import Tensor
 from tinygrad_seq.capture.capturing import Capture, reused
 from tinygrad_seq.capture.guards import kinds
 from tinygrad_seq.capture.trace import reason
+from tinygrad_seq.compiler.passes.legalising import require_supported
 from tinygrad_seq.errors import CompileError
-from tinygrad_seq.scan.arguments import Scan
-from tinygrad_seq.scan.compiled import Body, CompiledScan, prepare
+from tinygrad_seq.ir.scan import Scan
+from tinygrad_seq.scan.arguments import Call
+from tinygrad_seq.scan.compiled import TracedStep, prepare
 from tinygrad_seq.scan.steps import Pair, as_graph, flattened, number_type, widens
-from tinygrad_seq.tree import LEAF, Structure
+from tinygrad_seq.tree import classes_in
 
-Prepared = tuple[CompiledScan, list[Tensor]]
+Prepared = tuple[Scan, list[Tensor]]
 
 
 class Ready(Exception):
@@ -27,21 +29,20 @@ class Ready(Exception):
         self.prepared = prepared
 
 
-def from_earlier_call(call: Scan) -> Prepared | None:
+def from_earlier_call(call: Call) -> Prepared | None:
     """The scan as one operation, if its step has been traced before and is still the same."""
     found = reused(_root(call), _kind_of_call(call))
     if found is None:
         return None
-    body, consts = found
-    call.flat.y_structure = body.y_structure
-    return prepare(call, body, consts)
+    call.flat.y_structure = found[0].y_structure
+    return prepare(call, *found)
 
 
-def _root(call: Scan) -> Any:
+def _root(call: Call) -> Any:
     return (call.flat.step, *call.fresh) if call.fresh else call.flat.step
 
 
-def _kind_of_call(call: Scan) -> Hashable:
+def _kind_of_call(call: Call) -> Hashable:
     nesting = call.flat.x_structure, call.flat.state_structure
     return nesting, call.step is call.flat, *kinds(call.xs + call.state, len(call.xs))
 
@@ -52,9 +53,9 @@ class FirstSteps:
     That takes one step, or more if the state's dtypes have yet to settle.
     """
 
-    def __init__(self, call: Scan, refuse: Any) -> None:
+    def __init__(self, call: Call, refuse: Any) -> None:
         self.call, self.refuse = call, refuse
-        classes = _classes(call.flat.x_structure, call.flat.state_structure)
+        classes = [*classes_in(call.flat.x_structure), *classes_in(call.flat.state_structure)]
         self.capture: Capture | None = Capture(_root(call), classes)
         self.outside = {"scope": thread.mode.scope, "observers": thread.mode.observers}
         self.ys: list[list[Tensor]] = []
@@ -84,20 +85,11 @@ class FirstSteps:
     def _prepared(self, capture: Capture, state: list[Tensor]) -> Prepared:
         call, traced = self.call, capture.trace.traced()
         y_dtypes = [ops.convert.promote_all(column)[0].dtype for column in zip(*self.ys)]
-        consts = capture.consts(traced)
-        body = Body(as_graph(traced, len(call.xs)), len(traced.keys), call, state, consts, y_dtypes)
+        step = TracedStep(as_graph(traced, len(call.xs)), call, state, y_dtypes)
         try:
-            prepared = prepare(call, body, consts)
+            require_supported(step.step.graph())
         except CompileError as error:  # the passes know the cause, but not whose step it is
             cause, _, remedy = str(error).partition("\n")
             raise CompileError(f"{cause.rstrip('.')}, in {capture.line()}\n{remedy}") from None
-        capture.accept(_kind_of_call(call), traced, body)
-        return prepared
-
-
-def _classes(*structures: Structure) -> Iterator[type]:
-    """Those of the containers in a step's arguments, such as a named tuple with methods."""
-    for structure in structures:
-        if structure is not None and structure != LEAF:
-            yield structure[0]
-            yield from _classes(*structure[2])
+        capture.accept(_kind_of_call(call), traced, step)
+        return prepare(call, step, capture.consts(traced))

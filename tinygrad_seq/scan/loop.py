@@ -11,7 +11,6 @@ from tinygrad_seq.autograd.mode import override, thread
 from tinygrad_seq.autograd.operation import apply
 from tinygrad_seq.autograd.place import Loop, Scope
 from tinygrad_seq.autograd.tensor import Tensor, wrap
-from tinygrad_seq.compiler.symbolic_zeros import AtTime
 from tinygrad_seq.ops.slicing import Assemble, window_along
 from tinygrad_seq.scan.padding import (
     first_arguments,
@@ -20,6 +19,7 @@ from tinygrad_seq.scan.padding import (
     with_padding,
 )
 from tinygrad_seq.scan.steps import Pair, Step
+from tinygrad_seq.transforms.symbolic_zeros import AtTime
 
 
 def running_order(loop: Loop) -> Sequence[int]:

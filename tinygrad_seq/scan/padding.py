@@ -11,13 +11,13 @@ from tinygrad_seq import ops
 from tinygrad_seq.autograd.operation import Operation, apply
 from tinygrad_seq.autograd.tensor import Tensor, WeakTensor
 from tinygrad_seq.capture.trace import Trace
-from tinygrad_seq.compiler.graph import Value
-from tinygrad_seq.compiler.rows import batch_axes
-from tinygrad_seq.compiler.symbolic_zeros import SELECT
+from tinygrad_seq.compiler.passes.batch_axis import batch_axes
+from tinygrad_seq.ir.graph import Value
 from tinygrad_seq.native.float_errors import unless_trapped
 from tinygrad_seq.ops.gathering import CheckIndex
 from tinygrad_seq.ops.selection import WHERE
 from tinygrad_seq.scan.steps import Pair, Step, as_graph, flattened, typed_like, widens
+from tinygrad_seq.transforms.symbolic_zeros import SELECT
 from tinygrad_seq.tree import describe
 
 
@@ -53,6 +53,8 @@ def with_padding(step: Step) -> Step:
         parts = (len(carried) - len(x)) // 2
         state, last = carried[:parts], carried[parts:]
         given = [_by_row(SELECT, real, a, typed_like(a, b)) for a, b in zip(x + state, last)]
+        for each, own in zip(given, x):
+            each.name = own.name
         y, new = step(given[: len(x)], given[len(x) :])
         require_batch_axis(y, len(real))
         y = [_by_row(SELECT, real, each, typed_like(each, ops.as_tensor(0))) for each in y]
@@ -75,6 +77,8 @@ def first_arguments(
 
 class _Excusing(Trace):
     """Lets a step go on past bad indices, and keeps their errors for later."""
+
+    is_tracing = False  # it must see inside any scan in the step
 
     def __init__(self) -> None:
         super().__init__()

@@ -9,7 +9,7 @@ import numpy as np
 
 from tinygrad_seq.autograd.tensor import Tensor, WeakTensor, wrap
 from tinygrad_seq.capture.trace import Function, Traced
-from tinygrad_seq.compiler import graph
+from tinygrad_seq.ir import graph
 
 Pair = tuple[list[Tensor], list[Tensor]]
 Step = Callable[[list[Tensor], list[Tensor]], Pair]  # (x, state) -> (y, state)
@@ -30,7 +30,7 @@ def as_graph(traced: Traced, inputs: int) -> graph.Step:
     xs, state = traced.inputs[:inputs] + traced.keys, traced.inputs[inputs:]
     count = len(traced.outputs) - len(state)
     ys, new_state = traced.outputs[:count], traced.outputs[count:]
-    return graph.Step(xs, state, traced.consts, ys, new_state, traced.checks)
+    return graph.Step(xs, state, traced.consts, ys, new_state, [], traced.checks)
 
 
 def number_type(tensor: Tensor) -> tuple[np.dtype, bool]:

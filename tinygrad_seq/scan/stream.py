@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 
 from tinygrad_seq.autograd.mode import no_grad
-from tinygrad_seq.compiler.arrangement import Arrangement
-from tinygrad_seq.compiler.run import Run
+from tinygrad_seq.compiler.passes.legalising import uses_halves
+from tinygrad_seq.compiler.runtime.layout_adapter import LayoutAdapter
+from tinygrad_seq.compiler.runtime.run import Run
 from tinygrad_seq.errors import CompileError
 from tinygrad_seq.ops import as_tensor
 from tinygrad_seq.ops.random import current_stream
 from tinygrad_seq.scan.api import run, warn
-from tinygrad_seq.scan.arguments import Scan, checked
+from tinygrad_seq.scan.arguments import Call, checked
 from tinygrad_seq.scan.loop import run_loop
 from tinygrad_seq.scan.steps import Pair
 from tinygrad_seq.tree import leaves_like, tree_map, unflatten
@@ -29,7 +30,7 @@ def _fit(arrays: list[Any], places: list[np.ndarray]) -> bool:
     return all((a.shape, a.dtype) == (b.shape, b.dtype) for a, b in zip(arrays, places))
 
 
-def _readable_in_place(x: np.ndarray, arrangement: Arrangement) -> np.ndarray:
+def _readable_in_place(x: np.ndarray, arrangement: LayoutAdapter) -> np.ndarray:
     """A copy of a (time, ...) input, laid out so that the loop need not copy it again."""
     if arrangement.axis is None:
         return np.array(x, order="C")
@@ -39,13 +40,14 @@ def _readable_in_place(x: np.ndarray, arrangement: Arrangement) -> np.ndarray:
 class _Bound:
     """A compiled step, with arrays for its input, output and state."""
 
-    def __init__(self, call: Scan, operation: Any, inputs: list[Any]) -> None:
+    def __init__(self, call: Call, operation: Any, inputs: list[Any]) -> None:
         self.flat = call.flat
-        xs, state, consts = operation.split([tensor.array for tensor in inputs])
-        xs = list(map(_readable_in_place, xs, operation.compiled.xs))
-        self.keys = np.zeros(operation.body.draws, np.uint64)
-        self.run = Run(operation.compiled, operation.schedule(), 1, has_gaps=False)
-        self.launch = launch = self.run.bind(xs + list(self.keys[:, None]), state, consts)
+        xs, state, consts, _ = operation.split([tensor.array for tensor in inputs])
+        self.run = Run.of(operation, [False] * len(inputs), None)
+        xs = list(map(_readable_in_place, xs, self.run.compiled.xs))
+        self.launch = launch = self.run.bind(xs, state, consts)
+        xs, self.keys = xs[: len(call.xs)], [each.reshape(-1) for each in xs[len(call.xs) :]]
+        self.has_keys = True  # those of the first step have been drawn
         results = self.run.results()
         self.xs = [x[0, ...] for x in xs]
         self.ys = [y[0, ...] for y in results[: len(results) - len(state)]]
@@ -76,7 +78,9 @@ class _Bound:
             rows[...] = arrangement.inward(array)
 
     def step(self) -> Any:
-        self.keys[:] = current_stream().keys(len(self.keys)) if len(self.keys) else 0
+        for keys in () if self.has_keys else self.keys:
+            keys[:] = current_stream().keys(len(keys))
+        self.has_keys = False
         before = [each.copy() for each in self.state] if self.may_fail else []
         try:
             self.advance()
@@ -145,8 +149,10 @@ class Stepper:
             self._direct = bound.xs[0], bound.advance, bound.ys[0]
         return y
 
-    def _bind(self, call: Scan, operation: Any, inputs: list[Any]) -> Pair:
-        if operation.compiled.has_halves:  # its arrays would need converting at every step
+    def _bind(self, call: Call, operation: Any, inputs: list[Any]) -> Pair:
+        if uses_halves(
+            operation.body.step.graph()
+        ):  # its arrays would need converting at every step
             warn(CompileError("the stream computes in float16.\nTo compile it, use float32."))
             return run_loop(call.step, call.xs, call.state, call.loop)
         self._bound = _Bound(call, operation, inputs)

@@ -16,9 +16,9 @@ from tinygrad_seq.autograd.nodes import Variable
 from tinygrad_seq.autograd.operation import Operation
 from tinygrad_seq.autograd.place import Loop, Scope
 from tinygrad_seq.autograd.tensor import Tensor
-from tinygrad_seq.compiler.rows import axis_links
-from tinygrad_seq.compiler.symbolic_zeros import AtTime, Select
+from tinygrad_seq.ir.primitives import primitive
 from tinygrad_seq.ops.gradient_flow import Identity
+from tinygrad_seq.transforms.symbolic_zeros import AtTime, Select
 from tinygrad_seq.viz.arrays import Padding
 from tinygrad_seq.viz.timeline import Moment
 
@@ -96,7 +96,7 @@ class PaddingWatch(Observer):
 
         marks = {n: self._marks.get(each.variable()) for n, each in enumerate(inputs)}
         batch = {(n, mark[1].axis) for n, mark in marks.items() if mark and mark[0] == moment}
-        links = axis_links(operation, [each.shape for each in inputs], out.shape)
+        links = primitive(operation).links(operation, [each.shape for each in inputs], out.shape)
         # A user's function says nothing of its axes. It is taken to leave the batch first.
         links = links or [(n, 0, 0) for n in marks]
         for n, axis, to in links:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from tinygrad_seq.autograd.nodes import FunctionNode, Variable
 from tinygrad_seq.autograd.place import Loop, Scope
-from tinygrad_seq.scan.compiled import CompiledScan
+from tinygrad_seq.ir.scan import Scan
 from tinygrad_seq.viz.python_names import settled
 from tinygrad_seq.viz.timeline import moment_of, scopes_around
 
@@ -58,7 +58,7 @@ def _as_scan(rounds: list[list[FunctionNode]]) -> dict[FunctionNode, Scope]:
 
 
 def _is_scanned(node: FunctionNode) -> bool:
-    return isinstance(node.operation, CompiledScan) or moment_of(node.scope) is not None
+    return isinstance(node.operation, Scan) or moment_of(node.scope) is not None
 
 
 def _calls(nodes: list[FunctionNode]) -> Iterator[Call]:

@@ -15,7 +15,7 @@ from tinygrad_seq.autograd.mode import Observer, override, thread
 from tinygrad_seq.autograd.nodes import FunctionNode, Variable
 from tinygrad_seq.autograd.operation import Compound, Operation, apply
 from tinygrad_seq.autograd.tensor import Tensor, wrap
-from tinygrad_seq.scan.compiled import CompiledScan
+from tinygrad_seq.ir.scan import Scan
 from tinygrad_seq.viz.padding import LastReal, PaddingWatch
 from tinygrad_seq.viz.python_loops import scopes_in_python_loops
 from tinygrad_seq.viz.python_names import settled
@@ -95,7 +95,7 @@ class Replay(Observer):
 
     def _repeat(self, node: FunctionNode, outputs: list[Variable]) -> None:
         inputs = [self._copies[variable] for variable in node.inputs]
-        if isinstance(node.operation, CompiledScan):
+        if isinstance(node.operation, Scan):
             self._show_initial_state(node, node.operation, inputs)
         if isinstance(node.operation, Compound):
             results = node.operation.expand(*inputs)
@@ -112,13 +112,12 @@ class Replay(Observer):
             if twin in self.values:
                 self.originals[twin] = variable
 
-    def _show_initial_state(
-        self, node: FunctionNode, scan: CompiledScan, inputs: list[Tensor]
-    ) -> None:
+    def _show_initial_state(self, node: FunctionNode, scan: Scan, inputs: list[Tensor]) -> None:
         """Have the work on a constant state recorded, so that the first step is like the others."""
-        _, positions, _ = scan.split(range(len(inputs)))
+        positions = scan.split(range(len(inputs)))[1]
+        differentiable = scan.differentiable_results([each.requires_grad for each in inputs])
         for result, position in enumerate(positions, len(scan.body.step.ys)):
-            if scan.carries_gradient(result) and not inputs[position].requires_grad:
+            if differentiable[result] and not inputs[position].requires_grad:
                 inputs[position] = _leaf(node.inputs[position], inputs[position].array)
                 variable = inputs[position].variable()
                 variable.requires_grad = True

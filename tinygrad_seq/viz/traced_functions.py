@@ -12,7 +12,7 @@ from typing import Any
 from tinygrad_seq.autograd.nodes import FunctionNode
 from tinygrad_seq.autograd.operation import Operation
 from tinygrad_seq.autograd.tensor import Tensor
-from tinygrad_seq.compiler.custom_gradient import CustomGradient
+from tinygrad_seq.ir.custom_gradient import CustomGradient
 
 
 class TracedFunction(Operation):

@@ -9,11 +9,11 @@ import numpy as np
 from onnx import helper
 
 from tinygrad_seq.autograd.place import line_of
-from tinygrad_seq.compiler.graph import Graph, Value
 from tinygrad_seq.interop.errors import ExportError
 from tinygrad_seq.interop.onnx.loops import Result, Rolled
 from tinygrad_seq.interop.onnx.primitives import ARITHMETIC, BEFORE_THE_START, RULES
 from tinygrad_seq.interop.onnx.recording import Constant
+from tinygrad_seq.ir.graph import Graph, Value
 
 INT64 = np.dtype(np.int64)
 

@@ -9,7 +9,6 @@ from onnx import helper, numpy_helper
 
 from tinygrad_seq import nn
 from tinygrad_seq.autograd.mode import override
-from tinygrad_seq.compiler.graph import ValueType
 from tinygrad_seq.interop.errors import ExportError
 from tinygrad_seq.interop.onnx.comparison import require_same_numbers, run_module
 from tinygrad_seq.interop.onnx.draft import Draft, declaration
@@ -17,6 +16,7 @@ from tinygrad_seq.interop.onnx.loops import roll_up
 from tinygrad_seq.interop.onnx.recording import Recording
 from tinygrad_seq.interop.onnx.signature import Signature
 from tinygrad_seq.interop.onnx.sizes import Formulas, Sizes, describe_sizes, terms
+from tinygrad_seq.ir.graph import ValueType
 from tinygrad_seq.nn.copying import independent_copy
 from tinygrad_seq.ops.random import private_stream
 

@@ -17,9 +17,9 @@ from typing import NamedTuple
 import numpy as np
 
 from tinygrad_seq.autograd.place import line_of
-from tinygrad_seq.compiler.graph import Graph, Value
 from tinygrad_seq.interop.errors import ExportError
 from tinygrad_seq.interop.onnx.recording import Constant, Recording, Unrolled
+from tinygrad_seq.ir.graph import Graph, Value
 from tinygrad_seq.ops.slicing import Assemble, Slice, window_along
 
 FEWEST_STEPS = 3  # a shorter scan shows no pattern. Its length is fixed, so it may stay unrolled.

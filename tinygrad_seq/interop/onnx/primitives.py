@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tinygrad_seq.compiler.graph import Value
+from tinygrad_seq.ir.graph import Value
 from tinygrad_seq.ops.arithmetic import Weigh
 from tinygrad_seq.ops.reductions import SubtractPeak
 
@@ -257,7 +257,7 @@ ARITHMETIC: dict[str, Rule] = {
 }
 RULES: dict[str, Rule] = {
     **ARITHMETIC,
-    **dict.fromkeys(("identity", "detach", "hold", "clip_gradient"), _same),
+    **dict.fromkeys(("identity", "detach", "stop_gradient", "clip_gradient"), _same),
     "astype": lambda draft, node, x: draft.cast(x, node.dtype),
     "bitwise_and": _bitwise("And"),
     "bitwise_or": _bitwise("Or"),

@@ -16,8 +16,8 @@ from tinygrad_seq.autograd.mode import Observer, thread
 from tinygrad_seq.autograd.operation import Operation
 from tinygrad_seq.autograd.place import Loop, Scope, caller, line_of
 from tinygrad_seq.autograd.tensor import Tensor, WeakTensor
-from tinygrad_seq.compiler.graph import Value, ValueType, result_type
 from tinygrad_seq.interop.errors import ExportError
+from tinygrad_seq.ir.graph import Value, ValueType, result_type
 from tinygrad_seq.ops.convert import Cast
 from tinygrad_seq.ops.gradient_flow import IDENTITY
 

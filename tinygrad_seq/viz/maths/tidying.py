@@ -42,7 +42,7 @@ def _drop_what_changes_nothing(e: Expression) -> bool:
         e.operands = first.operands[:]
         return True
     idle = (
-        e.kind in ("hold", "check_index")
+        e.kind in ("stop_gradient", "check_index")
         or (e.kind == "reshape" and e.shape == first.shape)
         or (e.kind == "astype" and np.can_cast(first.value.dtype, e.value.dtype, "same_kind"))
         or (e.kind == "power" and e.settings["exponent"] == 1)

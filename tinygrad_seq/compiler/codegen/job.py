@@ -1,0 +1,225 @@
+"""The code that takes one thread's rows through time. `stages` describes its shape."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import NamedTuple
+
+from tinygrad_seq.compiler.codegen.matmul import emit_product
+from tinygrad_seq.compiler.codegen.nest import NestEmitter
+from tinygrad_seq.compiler.loops.fusion import Nest
+from tinygrad_seq.compiler.loops.hoisting import Phases, Stage
+from tinygrad_seq.compiler.loops.kernels import InnerLoop, buffers_of
+from tinygrad_seq.compiler.loops.layout import Carry, Header, Job, Layout, kernels_of
+from tinygrad_seq.compiler.loops.views import Buffer, Space
+from tinygrad_seq.native.llvm_ir import Function, Variable
+from tinygrad_seq.native.memory import ALIGNMENT, DATA_FIELD, NDIM_FIELD, STRIDES_FIELD
+from tinygrad_seq.native.values import INT, INT32, POINTER, Register
+from tinygrad_seq.ops.gathering import CheckIndex
+
+_PREFETCH_RECORDS = 16
+_PREFETCH_BYTES = 2048  # the processor sees longer runs coming by itself
+
+
+class LoopCode(NamedTuple):
+    """All that the emitter needs to know."""
+
+    phases: Phases
+    layout: Layout
+    carries: list[Carry]
+    sums: list[Buffer]
+    residuals: int  # bytes in a record
+    is_backward: bool
+
+
+def read_header(code: Function) -> Header:
+    addresses = ("mailboxes", "segment", "residuals", "packed", "workspaces")
+    types = [POINTER if name in addresses else INT for name in Header._fields]
+    return Header(*[code.word(code.parameters[0], n, type) for n, type in enumerate(types)])
+
+
+def caller_array(code: Function, buffer: Buffer) -> Register:
+    """The data of the caller's array for `buffer`."""
+    return code.load(POINTER, _array_object(code, buffer) + DATA_FIELD)
+
+
+def _array_object(code: Function, buffer: Buffer) -> Register:
+    """The table holds NumPy's own objects, since Python is slow to take them apart."""
+    return code.word(code.parameters[0], buffer.port, POINTER)
+
+
+def _steps_table(code: Function, buffer: Buffer) -> Register:
+    """The data of the caller's (time, row, ...) array, and its strides for time and rows."""
+    array = _array_object(code, buffer)
+    strides = code.load(POINTER, array + STRIDES_FIELD)
+    has_rows = code.load(INT32, array + NDIM_FIELD) > 1  # or else the row is always 0
+    per_step, per_row = code.word(strides, 0), code.word(strides, has_rows.to(INT))
+    return code.table([caller_array(code, buffer).to(INT), per_step, per_row])
+
+
+class Records(NamedTuple):
+    """The consecutive records that a stage works on."""
+
+    first: Register
+    size: Register
+    origins: dict[Space, tuple[Register, int]]  # the first one's address, and the stride
+
+
+class JobEmitter:
+    def __init__(self, code: Function, loop: LoopCode) -> None:
+        self.code, self.loop = code, loop
+        self.checks: list[CheckIndex] = []
+        self.header = header = read_header(code)
+        layout, part = loop.layout, code.parameters[1]
+        fields = len(Job._fields)
+        job = Job(*[code.word(header.segment, part * fields + n) for n in range(fields)])
+        tables = {name: header.segment + getattr(job, name) * 8 for name in Job._fields[3:]}
+        self.job = job._replace(**tables)
+        workspace = header.workspaces + part * header.workspace_size
+        # The very first job starts the totals, so it adds straight into the caller's arrays.
+        starts_totals = (part == 0) & (header.is_first != 0)
+        self.sums = {
+            buffer: starts_totals.select(caller_array(code, buffer), workspace + buffer.offset)
+            for buffer in loop.sums
+        }
+        used = dict.fromkeys(b for kernel in kernels_of(loop.phases) for b in buffers_of(kernel))
+        self.steps = {each: _steps_table(code, each) for each in used if each.space is Space.STEP}
+        self.scratch = workspace + layout.sums
+        self.slots = self.scratch + layout.scratch
+        self.window = self.slots + header.slots * layout.slot
+
+    def emit(self) -> None:
+        code, job, loop = self.code, self.job, self.loop
+        for buffer, address in self.sums.items():
+            code.clear_bytes(address, buffer.nbytes)
+        for _, caller, own, size in self._carried():
+            code.copy_bytes(own, caller, size)
+            if loop.is_backward:  # a short row joins in at an odd or an even step
+                code.copy_bytes(own + loop.layout.state, caller, size)
+        with self._windows() as (start, stop):
+            self._stages(loop.phases.before, self._records(start, stop, start))
+            with code.loop(0, stop - start) as count:
+                step = stop - 1 - count if loop.is_backward else start + count
+                self._stages(loop.phases.during, self._records(step, step + 1, start))
+            self._stages(loop.phases.after, self._records(start, stop, start))
+        for slot, caller, own, size in self._carried():
+            half = 1 if loop.is_backward else code.word(job.lengths, slot) & 1
+            code.copy_bytes(caller, own + half * loop.layout.state, size)
+
+    def _carried(self) -> Iterator[tuple[Register, Register, Register, int]]:
+        """For each slot and part of the state: the caller's copy, the loop's, and their size."""
+        code = self.code
+        with code.loop(0, self.job.slots) as slot:
+            row = code.word(self.job.rows, slot)
+            for buffer, _ in self.loop.carries:
+                own = self.slots + slot * self.loop.layout.slot + buffer.offset
+                yield slot, caller_array(code, buffer) + row * buffer.nbytes, own, buffer.nbytes
+
+    @contextmanager
+    def _windows(self) -> Iterator[tuple[Register, Register]]:
+        """A loop over runs of steps, each with as many records as fit in the window."""
+        code, job, is_backward = self.code, self.job, self.loop.is_backward
+        done = Variable(code.integer(0))
+
+        def steps(count: Register) -> tuple[Register, Register]:
+            first, last = done.value, (done.value + count).at_most(job.steps)
+            return (job.steps - last, job.steps - first) if is_backward else (first, last)
+
+        def has_room(count: Register) -> Register:
+            start, stop = steps(count)
+            records = code.word(job.starts, stop) - code.word(job.starts, start)
+            return (done.value + count <= job.steps) & (records <= self.header.window)
+
+        with code.while_(lambda: done.value < job.steps):
+            count = Variable(code.integer(1))
+            with code.while_(lambda: has_room(count.value + 1)):
+                count.value += 1
+            yield steps(count.value)
+            done.value += count.value
+
+    def _records(self, start: Register, stop: Register, window_start: Register) -> Records:
+        code, layout, starts = self.code, self.loop.layout, self.job.starts
+        first = code.word(starts, start)
+        in_window = first - code.word(starts, window_start)
+        origins = {
+            Space.SCRATCH: (self.scratch, 0),
+            Space.SLOT: (self.slots, layout.slot),
+            Space.STATE: (self.slots + (start & 1) * layout.state, layout.slot),
+            Space.NEXT: (self.slots + (stop & 1) * layout.state, layout.slot),
+            Space.WINDOW: (self.window + in_window * layout.window, layout.window),
+            Space.RESIDUALS: (
+                self.header.residuals + (self.job.first_record + first) * self.loop.residuals,
+                self.loop.residuals,
+            ),
+        }
+        return Records(first, code.word(starts, stop) - first, origins)
+
+    def _stages(self, stages: list[Stage], records: Records) -> None:
+        for stage in stages:
+            if isinstance(stage, list):
+                self._row_by_row(stage, records)
+            elif isinstance(stage, InnerLoop):
+                with self.code.loop(0, stage.length) as count:
+                    index = stage.length - 1 - count if stage.reverse else count
+                    self.code.store(index, self._origin(records, stage.counter)[0])
+                    self._stages(stage.body + stage.updates, records)
+            else:
+                origin = partial(self._origin, records)
+                emit_product(self.code, stage, self.header, self.loop.layout, records.size, origin)
+
+    def _row_by_row(self, nests: list[Nest], records: Records) -> None:
+        code = self.code
+        with code.loop(0, records.size) as index:
+            self._prefetch(nests, records.first + index)
+            time, row = self._time_and_row(records.first + index)
+
+            def pointer(buffer: Buffer) -> Register:
+                if buffer.space is Space.ROW:
+                    return caller_array(code, buffer) + row * buffer.nbytes
+                if buffer.space is Space.STEP:
+                    return self._at_step(buffer, time, row)
+                origin, stride = self._origin(records, buffer)
+                return origin + index * stride if stride else origin
+
+            for nest in nests:
+                NestEmitter(code, nest, pointer, self._report).emit()
+
+    def _time_and_row(self, record: Register) -> tuple[Register, Register]:
+        time = self.code.word(self.job.times, record) + self.header.time_offset
+        return time, self.code.word(self.job.rows, record)
+
+    def _at_step(self, buffer: Buffer, time: Register, row: Register) -> Register:
+        data, per_step, per_row = (self.code.word(self.steps[buffer], n) for n in range(3))
+        return data.to(POINTER) + (time * per_step + row * per_row)
+
+    def _prefetch(self, nests: list[Nest], record: Register) -> None:
+        """Ask for a later record's part of the caller's arrays, which another core may hold."""
+        code = self.code
+        statements = [statement for nest in nests for statement in nest]
+        written = {statement.target.buffer for statement in statements}
+        buffers = dict.fromkeys(each for statement in statements for each in buffers_of(statement))
+        last = code.word(self.job.starts, self.job.steps) - 1
+        distance = -_PREFETCH_RECORDS if self.loop.is_backward else _PREFETCH_RECORDS
+        time, row = self._time_and_row((record + distance).at_least(0).at_most(last))
+        for buffer in buffers:
+            if buffer.space is Space.STEP and buffer.nbytes <= _PREFETCH_BYTES:
+                start = self._at_step(buffer, time, row)
+                for offset in range(0, buffer.nbytes, ALIGNMENT):
+                    code.prefetch(start + offset, level=2, to_write=buffer in written)
+
+    def _report(self, check: CheckIndex, index: Register) -> None:
+        self.checks.append(check)
+        table = self.code.parameters[0]
+        self.code.store(self.code.integer(len(self.checks)), table)
+        self.code.store(index, table + 8)
+
+    def _origin(self, records: Records, buffer: Buffer) -> tuple[Register, int]:
+        """Where `buffer` is for the first record, and the distance to that of the next."""
+        if buffer.space is Space.SHARED:
+            return caller_array(self.code, buffer), 0
+        if buffer.space is Space.SUM:
+            return self.sums[buffer], 0
+        origin, stride = records.origins[buffer.space]
+        return origin + buffer.offset, stride

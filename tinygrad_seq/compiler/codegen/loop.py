@@ -1,0 +1,70 @@
+"""The code of one call: pack the matrices, run the jobs, add up their sums."""
+
+from __future__ import annotations
+
+from tinygrad_seq.compiler.codegen.job import JobEmitter, LoopCode, caller_array, read_header
+from tinygrad_seq.compiler.loops.layout import Header, Layout
+from tinygrad_seq.compiler.loops.views import Buffer
+from tinygrad_seq.native import large_matmul, threads, tiles
+from tinygrad_seq.native.llvm_ir import Function, Module, Variable
+from tinygrad_seq.native.target import Target
+from tinygrad_seq.native.values import INT, POINTER, Register, Type
+from tinygrad_seq.ops.gathering import CheckIndex
+
+
+def emit_loop(loop: LoopCode, target: Target) -> tuple[Module, list[CheckIndex]]:
+    """A module with the function `run(table, mailboxes)`, and the checks that it may report."""
+    module = Module(target)
+    job = JobEmitter(module.function("job", POINTER, INT), loop)
+    job.emit()
+    code = module.function("run", POINTER, POINTER)
+    table, mailboxes = code.parameters
+    code.store(mailboxes, table + 8 * Header._fields.index("mailboxes"))
+    header = read_header(code)
+
+    def on_all(task: Function, parts: Register) -> None:
+        code.call(threads.fork_join_address(), [mailboxes, code.pointer_to(task), table, parts])
+
+    if loop.layout.matrices:
+        with code.when(header.is_first != 0):
+            on_all(_emit_packing(module, loop.layout), header.threads)
+    on_all(job.code, header.jobs)
+    if loop.sums:
+        with code.when(header.jobs > header.is_first):
+            on_all(_emit_totals(module, loop.sums), header.threads)
+    return module, job.checks
+
+
+def _emit_packing(module: Module, layout: Layout) -> Function:
+    code = module.function("pack_matrices", POINTER, INT)
+    header = read_header(code)
+    for matrix, offset in layout.matrices.items():
+        (depth, columns), (row, column) = matrix.shape, matrix.byte_strides
+        source = caller_array(code, matrix.buffer) + matrix.offset * matrix.dtype.itemsize
+        width = tiles.panels(module.target, matrix.dtype, depth, columns).row
+        packing = tiles.Packing(
+            source, header.packed + offset, row, column, depth, columns, width, header.threads
+        )
+        code.call(
+            large_matmul.routines(matrix.dtype).pack, [code.table(packing), code.parameters[1]]
+        )
+    return code
+
+
+def _emit_totals(module: Module, sums: list[Buffer]) -> Function:
+    """Add the jobs' sums to the totals, in a fixed order so that results repeat bit for bit."""
+    code = module.function("add_up", POINTER, INT)
+    header = read_header(code)
+    for buffer in sums:
+        vector = Type.of(buffer.dtype, module.target.lanes(buffer.dtype))
+        size, part = code.integer(buffer.size), code.parameters[1]
+        first, last = tiles.share(size, part, header.threads, vector.lanes)
+        array = caller_array(code, buffer)
+        with code.loop(first, last, vector.lanes) as start:
+            mask, at = code.first_lanes(last - start, vector.lanes), start * buffer.dtype.itemsize
+            total = Variable(code.load(vector, array + at, mask))
+            with code.loop(header.is_first, header.jobs) as job:
+                workspace = header.workspaces + job * header.workspace_size
+                total.value += code.load(vector, workspace + buffer.offset + at)
+            code.store(total.value, array + at, mask)
+    return code

@@ -1,0 +1,109 @@
+"""The code that hands a product, for some records, to the tiles."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from tinygrad_seq.compiler.loops.kernels import AccumulatingMatmul, TiledMatmul
+from tinygrad_seq.compiler.loops.layout import Header, Layout
+from tinygrad_seq.compiler.loops.views import Buffer, View
+from tinygrad_seq.native import large_matmul, threads, tiles
+from tinygrad_seq.native.llvm_ir import Function
+from tinygrad_seq.native.target import Target
+from tinygrad_seq.native.values import POINTER, Register
+
+_SHARED_FROM = 1 << 15  # elements in a matrix, for one product to be worth splitting across threads
+
+# For a view: its address, and the distance between the rows that a tile takes.
+Locate = Callable[[View], tuple[Register, Any]]
+
+
+def emit_product(
+    code: Function,
+    kernel: TiledMatmul | AccumulatingMatmul,
+    header: Header,
+    layout: Layout,
+    records: Register,
+    origin: Callable[[Buffer], tuple[Register, int]],
+) -> None:
+    """A tile steps from record to record, or through one record's rows, whichever are more."""
+    own_rows = kernel.left.shape[0]
+    within = code.integer(own_rows) > records
+
+    def either(if_within: Any, if_across: Any) -> Any:
+        return within.select(if_within, if_across) if own_rows > 1 else if_across
+
+    with code.loop(0, either(records, own_rows)) as call:
+
+        def start(view: View) -> Register:
+            return origin(view.buffer)[0] + view.offset * view.dtype.itemsize
+
+        def locate(view: View) -> tuple[Register, Any]:
+            per_record, per_row = origin(view.buffer)[1], view.byte_strides[0]
+            return start(view) + call * either(per_record, per_row), either(per_row, per_record)
+
+        target, rows = code.module.target, either(own_rows, records)
+        if isinstance(kernel, TiledMatmul):
+            matrix = kernel.matrix
+            packed = header.packed + layout.matrices[matrix]
+            arguments = _times_matrix(kernel, packed, rows, locate, target)
+        else:
+            matrix = kernel.target
+            arguments = _summed_over_rows(kernel, start(matrix), rows, locate, target)
+
+        multiply = large_matmul.routines(matrix.dtype).multiply
+        if matrix.size < _SHARED_FROM:
+            code.call(multiply, [code.table(arguments), 0])
+        else:  # with one job and several threads, the threads share the columns
+            parts = header.threads // header.jobs
+            table = code.table(arguments._replace(column_parts=parts))
+            task = code.constant(POINTER, multiply)
+            code.call(threads.fork_join_address(), [header.mailboxes, task, table, parts])
+
+
+def _times_matrix(
+    kernel: TiledMatmul, packed: Register, rows: Register, locate: Locate, target: Target
+) -> tiles.Multiplication:
+    depth, columns = kernel.matrix.shape
+    panels = tiles.panels(target, kernel.matrix.dtype, depth, columns)
+    (left, left_row), (out, out_row) = locate(kernel.left), locate(kernel.target)
+    addend, addend_row = locate(kernel.addend) if kernel.addend else (0, 0)
+    return tiles.Multiplication(
+        left=left,
+        right=packed,
+        addend=addend,
+        out=out,
+        left_row=left_row,
+        left_column=kernel.left.byte_strides[1],
+        right_row=panels.row,
+        right_panel=panels.panel,
+        addend_row=addend_row,
+        out_row=out_row,
+        rows=rows,
+        depth=depth,
+        columns=columns,
+    )
+
+
+def _summed_over_rows(
+    kernel: AccumulatingMatmul, total: Register, rows: Register, locate: Locate, target: Target
+) -> tiles.Multiplication:
+    """The rows are the depth of this product. Its left side is read transposed, where it lies."""
+    (left, left_row), (right, right_row) = locate(kernel.left), locate(kernel.right)
+    return tiles.Multiplication(
+        left=left,
+        right=right,
+        addend=total,
+        out=total,
+        left_row=kernel.left.byte_strides[1],
+        left_column=left_row,
+        right_row=right_row,
+        right_panel=tiles.panel_bytes(target),
+        addend_row=kernel.target.byte_strides[0],
+        out_row=kernel.target.byte_strides[0],
+        rows=kernel.target.shape[0],
+        depth=rows,
+        columns=kernel.target.shape[1],
+        depth_block=tiles.UNPACKED_DEPTH_BLOCK,
+    )

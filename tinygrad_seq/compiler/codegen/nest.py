@@ -1,0 +1,268 @@
+"""The code of one loop nest: plain loops over the outer axes, and vectors along the last."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tinygrad_seq.compiler.loops.fusion import Nest
+from tinygrad_seq.compiler.loops.kernels import Statement
+from tinygrad_seq.compiler.loops.views import Buffer, Space, View
+from tinygrad_seq.ir.instructions import out_of_range
+from tinygrad_seq.ir.primitives import compute
+from tinygrad_seq.native.llvm_ir import Function, Variable
+from tinygrad_seq.native.values import INT, Register, Type
+from tinygrad_seq.ops.arithmetic import ADD, MULTIPLY
+from tinygrad_seq.ops.gathering import CheckIndex
+from tinygrad_seq.ops.selection import MAXIMUM
+
+_UNROLLED_STATEMENTS = 160
+_UNROLLED_VECTORS = 8
+_LONG_SUM = 4096  # past this many terms, float32 sums are kept in float64
+_DOUBLE = Type("f", 64)
+
+
+class Chunk(NamedTuple):
+    """The part of the last axis that one vector covers."""
+
+    start: Any
+    active: int  # lanes
+
+
+class NestEmitter:
+    def __init__(
+        self,
+        code: Function,
+        nest: Nest,
+        pointer: Callable[[Buffer], Register],
+        report: Callable[[CheckIndex, Register], None],
+    ) -> None:
+        """`pointer` finds a buffer for the current row. `report` passes on a bad index."""
+        self.code, self.nest, self.report = code, nest, report
+        *self.outer, self.length = nest[0].target.shape
+        self.indices: list[Any] = [0] * len(self.outer)
+        views = [view for statement in nest for view in statement.views()]
+        no_memory = (Space.REGISTER, Space.LITERAL, Space.COUNTER)
+        stored = dict.fromkeys(view.buffer for view in views if view.buffer.space not in no_memory)
+        self.pointers = {buffer: pointer(buffer) for buffer in stored}
+
+        sizes = [view.dtype.itemsize for view in views if view.dtype.itemsize >= 4]
+        in_a_vector = code.module.target.vector_bytes // min(sizes, default=4)
+        self.lanes = min(in_a_vector, 1 << (self.length - 1).bit_length())
+        target = nest[0].target
+        if target.lookup and (target.lookup.indices.strides[-1] or not target.strides[-1]):
+            self.lanes = 1  # two lanes might add to one place
+
+    def emit(self) -> None:
+        if self.nest[0].running:
+            with self._loops(range(len(self.outer))):
+                self._running_sum(self.nest[0])
+            return
+
+        # Reductions `across` the last axis stay in registers. So do those `down` the axis before
+        # it, if the last is short enough.
+        vectors = -(-self.length // self.lanes)
+        down = [each for each in self.nest if self.outer and self._reduces(each, -2, but_not=-1)]
+        if vectors > _UNROLLED_VECTORS or vectors * len(self.nest) > _UNROLLED_STATEMENTS:
+            down = []
+        with self._loops(range(len(self.outer) - 1)):
+            chunks = self._all_chunks() if down else []
+            columns = {(s, chunk.start): self._start(s) for s in down for chunk in chunks}
+            with self._loops(range(len(self.outer))[-1:]):
+                across = {each: self._start(each) for each in self.nest if self._reduces(each, -1)}
+                for chunk in chunks or self._chunks():
+                    self._body(chunk, across | {s: columns[s, chunk.start] for s in down})
+                for statement, total in across.items():
+                    self._finish_across(statement, total.value)
+            for statement in down:
+                for chunk in chunks:
+                    self._update(statement, columns[statement, chunk.start].value, chunk)
+
+    @staticmethod
+    def _reduces(statement: Statement, axis: int, but_not: int | None = None) -> bool:
+        strides = statement.target.strides
+        if not statement.combine or statement.target.lookup or strides[axis]:
+            return False
+        return but_not is None or strides[but_not] != 0
+
+    @contextmanager
+    def _loops(self, axes: range) -> Iterator[None]:
+        with ExitStack() as stack:
+            for axis in axes:
+                self.indices[axis] = stack.enter_context(self.code.loop(0, self.outer[axis]))
+            yield
+        for axis in axes:
+            self.indices[axis] = 0
+
+    def _all_chunks(self) -> list[Chunk]:
+        starts = range(0, self.length, self.lanes)
+        return [Chunk(start, min(self.lanes, self.length - start)) for start in starts]
+
+    def _chunks(self) -> Iterator[Chunk]:
+        """A loop over the whole vectors, then what is left."""
+        rest = self.length % self.lanes
+        if self.length - rest == self.lanes:
+            yield Chunk(0, self.lanes)
+        elif self.length > rest:
+            with self.code.loop(0, self.length - rest, self.lanes) as start:
+                yield Chunk(start, self.lanes)
+        if rest:
+            yield Chunk(self.length - rest, rest)
+
+    # Statements
+
+    def _body(self, chunk: Chunk, totals: dict[Statement, Variable]) -> None:
+        known: dict[View, Register] = {}
+        for statement in self.nest:
+            operands = [self._read(view, chunk, known) for view in statement.operands]
+            if statement.combine is None:
+                value = known[statement.target] = self._compute(statement, operands, chunk)
+                if statement.target.buffer.space is not Space.REGISTER:
+                    self._store(statement.target, value, chunk)
+            elif statement in totals:
+                before = totals[statement].value
+                after = self._combined(statement, before, operands, chunk)
+                mask = self._mask(chunk)
+                totals[statement].value = after if mask is None else mask.select(after, before)
+            else:
+                before = self._load(statement.target, chunk, known)
+                after = self._combined(statement, before, operands, chunk)
+                self._store(statement.target, after, chunk, known)
+
+    def _compute(self, statement: Statement, operands: list[Register], chunk: Chunk) -> Register:
+        operation = statement.operation
+        if isinstance(operation, CheckIndex):
+            # Any rejected index is at least as far out as the others, on its side of zero.
+            mask, index = self._mask(chunk), operands[0]
+            rejected = out_of_range(operation, index)
+            rejected = rejected if mask is None else rejected & mask
+            with self.code.when(_fold(ADD, rejected)):
+                self.report(operation, _fold(MAXIMUM, rejected.select(index, -(2**63))))
+        return operands[0] if operation is None else compute(operation, *operands)
+
+    def _combined(
+        self, statement: Statement, total: Register, operands: list[Register], chunk: Chunk
+    ) -> Register:
+        if statement.operation is MULTIPLY and total.type.kind == "f":
+            return operands[0].to(total.type).fma(operands[1].to(total.type), total)
+        term = self._compute(statement, operands, chunk).to(total.type)
+        return compute(statement.combine, total, term)
+
+    def _start(self, statement: Statement) -> Variable:
+        dtype = statement.target.dtype
+        type = Type.of(dtype, self.lanes)
+        if statement.combine is ADD:
+            is_long = dtype.kind == "f" and self.length > _LONG_SUM and self._reduces(statement, -1)
+            return Variable(self.code.constant(_DOUBLE.times(self.lanes) if is_long else type, 0))
+        lowest, highest = _limits(dtype)
+        neutral = lowest if statement.combine is MAXIMUM else highest
+        return Variable(self.code.constant(type, neutral))
+
+    def _update(self, statement: Statement, value: Register, chunk: Chunk) -> None:
+        before = self._load(statement.target, chunk, {})
+        self._store(statement.target, compute(statement.combine, before, value), chunk)
+
+    def _finish_across(self, statement: Statement, lanes: Register) -> None:
+        address, _ = self._address(statement.target, Chunk(0, 1), {})
+        type = Type.of(statement.target.dtype)
+        total = _fold(statement.combine, lanes).to(type)
+        self.code.store(compute(statement.combine, self.code.load(type, address), total), address)
+
+    def _running_sum(self, statement: Statement) -> None:
+        lanes = self.lanes
+        carried = Variable(self.code.constant(Type.of(statement.target.dtype, lanes), 0))
+        for chunk in self._chunks():
+            sums = self._read(statement.operands[0], chunk, {})
+            for shift in (1 << power for power in range(lanes.bit_length() - 1)):
+                earlier = [lane - shift if lane >= shift else lanes for lane in range(lanes)]
+                sums += sums.shuffle(earlier)  # lane number `lanes` is zero
+            sums += carried.value
+            self._store(statement.target, sums, chunk)
+            carried.value = sums.shuffle([lanes - 1] * lanes)
+
+    # Memory
+
+    def _mask(self, chunk: Chunk) -> Register | None:
+        if chunk.active == self.lanes:
+            return None
+        return self.code.first_lanes(chunk.active, self.lanes)
+
+    def _position(self, view: View, chunk: Chunk) -> Any:
+        """Of the chunk's first element."""
+        steps = zip([*self.indices, chunk.start], view.strides)
+        return sum((index * stride for index, stride in steps if stride), view.offset)
+
+    def _lane_steps(self, stride: int) -> Register:
+        steps = [lane * stride for lane in range(self.lanes)]
+        return self.code.constant(INT.times(self.lanes), steps)
+
+    def _address(
+        self, view: View, chunk: Chunk, known: dict[View, Register]
+    ) -> tuple[Register, int]:
+        """The first lane's address and the stride; or, if they are scattered, each lane's."""
+        size, stride = view.dtype.itemsize, view.strides[-1] if self.lanes > 1 else 1
+        address = self.pointers[view.buffer] + self._position(view, chunk) * size
+        if view.lookup is not None:
+            index = self._read(view.lookup.indices, chunk, known)
+            index = index.bits_as("u").at_most(view.lookup.limit - 1)
+            distance = index.to(INT) * (view.lookup.stride * size)
+            if self.lanes > 1 and view.lookup.indices.strides[-1]:
+                return address + (distance + self._lane_steps(stride * size)), 1
+            address += distance.lane(0)
+        if abs(stride) <= 1:
+            return address, stride
+        return address + self._lane_steps(stride * size), 1
+
+    def _read(self, view: View, chunk: Chunk, known: dict[View, Register]) -> Register:
+        if view not in known:
+            known[view] = self._load(view, chunk, known)
+        return known[view]
+
+    def _load(self, view: View, chunk: Chunk, known: dict[View, Register]) -> Register:
+        code, type, mask = self.code, Type.of(view.dtype, self.lanes), self._mask(chunk)
+        if view.buffer.space is Space.LITERAL:
+            return code.constant(type, view.buffer.number)
+        if view.buffer.space is Space.COUNTER:
+            first = code.integer(self._position(view, chunk))
+            return first.splat(self.lanes) + self._lane_steps(view.strides[-1])
+        address, stride = self._address(view, chunk, known)
+        if stride == 0:
+            return code.load(type.times(0), address).splat(self.lanes)
+        if stride == 1:
+            return code.load(type, address, mask)
+        lowest = address + (1 - self.lanes) * view.dtype.itemsize
+        return _reversed(code.load(type, lowest, None if mask is None else _reversed(mask)))
+
+    def _store(
+        self, view: View, value: Register, chunk: Chunk, known: dict[View, Register] | None = None
+    ) -> None:
+        address, stride = self._address(view, chunk, known or {})
+        mask = self._mask(chunk)
+        if stride == 1:
+            self.code.store(value, address, mask)
+        else:
+            assert stride == -1
+            lowest = address + (1 - self.lanes) * view.dtype.itemsize
+            self.code.store(_reversed(value), lowest, None if mask is None else _reversed(mask))
+
+
+def _reversed(vector: Register) -> Register:
+    return vector.shuffle(range(vector.type.lanes)[::-1])
+
+
+def _fold(combine: Any, vector: Register) -> Register:
+    """Combine all lanes into one scalar, half against half."""
+    while (half := vector.type.lanes // 2) > 0:
+        low, high = vector.shuffle(range(half)), vector.shuffle(range(half, 2 * half))
+        vector = compute(combine, low, high)
+    return vector.lane(0)
+
+
+def _limits(dtype: np.dtype) -> tuple[Any, Any]:
+    if dtype.kind in "iu":
+        return np.iinfo(dtype).min, np.iinfo(dtype).max
+    return (-math.inf, math.inf) if dtype.kind == "f" else (False, True)

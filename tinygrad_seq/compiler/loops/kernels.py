@@ -1,0 +1,129 @@
+"""What a graph is lowered to: statements over views, and products with shared matrices."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tinygrad_seq.autograd.operation import Operation
+from tinygrad_seq.compiler.loops.views import Buffer, Space, View
+from tinygrad_seq.ops.gathering import CheckIndex
+
+
+@dataclass(eq=False, slots=True)
+class Statement:
+    """`target[i] = operation(operands[i]...)` for every index i of one shape. No operation copies.
+
+    With `combine`, the result is merged into what the target holds. That gives every other kernel:
+    a target with zero strides is a reduction, and a view with a lookup is a gather or a scatter.
+    With `running`, the target gets the running sums along the last axis.
+    """
+
+    target: View
+    operation: Operation | None
+    operands: tuple[View, ...]
+    combine: Operation | None = None
+    running: bool = False
+
+    def views(self) -> list[View]:
+        return [part for view in (self.target, *self.operands) for part in view.parts()]
+
+    def sources(self) -> list[View]:
+        """The views that must be complete before this runs."""
+        updates = self.combine and self.target.buffer.space not in (Space.SUM, Space.ROW)
+        return self.views() if updates else self.views()[1:]
+
+    def mapped(self, change: Callable[[View], View]) -> Statement:
+        return replace(self, target=change(self.target), operands=tuple(map(change, self.operands)))
+
+
+@dataclass(eq=False, slots=True)
+class TiledMatmul:
+    """`target = addend + left @ matrix`, for many rows at once. `matrix` is shared, and packed."""
+
+    target: View
+    left: View
+    matrix: View
+    addend: View | None
+
+    def sources(self) -> list[View]:
+        return [self.left, self.addend] if self.addend else [self.left]
+
+
+@dataclass(eq=False, slots=True)
+class AccumulatingMatmul:
+    """`target += left.T @ right`, summed over many rows at once: a shared matrix's gradient."""
+
+    target: View
+    left: View
+    right: View
+
+    def sources(self) -> list[View]:
+        return [self.left, self.right]
+
+
+@dataclass(eq=False, slots=True)
+class InnerLoop:
+    """A scan inside the step: `body` and then `updates`, for each value of `counter` in turn.
+
+    Hoisting and fusion turn both lists of kernels into stages.
+    """
+
+    counter: Buffer
+    length: int
+    reverse: bool
+    body: list[Any]
+    updates: list[Any]  # of the loop's state, once nothing reads the old one
+    reads: list[View]
+    results: list[View]
+
+    def sources(self) -> list[View]:
+        return self.reads + self.results
+
+
+Kernel = Statement | TiledMatmul | AccumulatingMatmul | InnerLoop
+
+
+def written_by(kernel: Kernel) -> list[Buffer]:
+    views = kernel.results if isinstance(kernel, InnerLoop) else [kernel.target]
+    return [view.buffer for view in views]
+
+
+def buffers_of(kernel: Kernel) -> list[Buffer]:
+    return written_by(kernel) + [view.buffer for view in kernel.sources()]
+
+
+def dependencies(kernels: list[Kernel]) -> dict[Kernel, list[Kernel]]:
+    """For each kernel, the earlier ones that write what it reads."""
+    writers: dict[Buffer, list[Kernel]] = {}
+    found = {}
+    for kernel in kernels:
+        buffers = dict.fromkeys(view.buffer for view in kernel.sources())
+        found[kernel] = [writer for buffer in buffers for writer in writers.get(buffer, ())]
+        for buffer in written_by(kernel):
+            writers.setdefault(buffer, []).append(kernel)
+    return found
+
+
+def dependents(needs: dict[Kernel, list[Kernel]]) -> dict[Kernel, list[Kernel]]:
+    """The inverse of `dependencies`."""
+    found: dict[Kernel, list[Kernel]] = {kernel: [] for kernel in needs}
+    for kernel, earlier in needs.items():
+        for each in earlier:
+            found[each].append(kernel)
+    return found
+
+
+def without_dead(kernels: list[Kernel], needed: Iterable[Buffer] = ()) -> list[Kernel]:
+    """Drop the kernels that write a temporary which nothing reads, unless they may raise."""
+    read = set(needed)
+    live = []
+    for kernel in reversed(kernels):
+        may_raise = isinstance(kernel, Statement) and isinstance(kernel.operation, CheckIndex)
+        if may_raise or any(
+            b in read or b.space is not Space.TEMPORARY for b in written_by(kernel)
+        ):
+            live.append(kernel)
+            read.update(view.buffer for view in kernel.sources())
+    return live[::-1]

@@ -1,0 +1,126 @@
+"""Laying out a loop's own memory, and the tables through which it is called."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from tinygrad_seq.compiler.loops.hoisting import Phases, flattened
+from tinygrad_seq.compiler.loops.kernels import InnerLoop, Kernel, TiledMatmul, buffers_of
+from tinygrad_seq.compiler.loops.views import Buffer, Space, View
+from tinygrad_seq.native import tiles
+from tinygrad_seq.native.memory import ALIGNMENT
+from tinygrad_seq.native.target import Target
+
+
+class Header(NamedTuple):
+    """The start of a loop's table of arguments. The caller's arrays follow it."""
+
+    failed_check: Any  # set by the loop: 1 + the number of an index check that failed
+    failed_index: Any
+    mailboxes: Any  # set by the loop
+    is_first: Any  # whether this is the first segment: pack the matrices, and start the sums
+    segment: Any  # the address of a `Job` for each job
+    time_offset: Any
+    residuals: Any
+    packed: Any
+    workspaces: Any
+    workspace_size: Any
+    slots: Any  # the most rows that a job has
+    window: Any  # the most records in a window
+    jobs: Any
+    threads: Any
+
+
+class Job(NamedTuple):
+    """Some rows over some steps, for one thread. A record is one row at one step.
+
+    Records are in order of step. Rows are sorted longest first, so those that are still running at
+    a step fill the first slots. The last four fields are offsets of tables within the segment.
+    """
+
+    slots: Any
+    steps: Any
+    first_record: Any  # on the segment's residuals
+    starts: Any  # for each step, its first record; then the number of records
+    lengths: Any  # for each slot, its number of steps
+    times: Any  # for each record
+    rows: Any
+
+
+class Carry(NamedTuple):
+    """A part of the state. The caller's array holds it before and after the loop."""
+
+    current: Buffer
+    next: Buffer
+
+
+class Layout(NamedTuple):
+    """Sizes in bytes. A workspace is sums, scratch, a record for each slot, then the window."""
+
+    sums: int
+    scratch: int
+    state: int  # a slot's record is the state twice, the two swapping roles, and its temporaries
+    slot: int
+    window: int
+    packed: int
+    matrices: dict[View, int]  # the offset of each packed matrix
+
+
+def round_up(size: int, multiple: int = ALIGNMENT) -> int:
+    return -(-size // multiple) * multiple
+
+
+def place(buffers: Iterable[Buffer], start: int = 0) -> int:
+    """Give the buffers offsets one after another, the large ones aligned. Return the end."""
+    for buffer in sorted(buffers, key=lambda buffer: buffer.nbytes < ALIGNMENT):
+        buffer.offset = round_up(start, ALIGNMENT if buffer.nbytes >= ALIGNMENT else 8)
+        start = buffer.offset + buffer.nbytes
+    return start
+
+
+def record_size(end: int) -> int:
+    """An odd number of cache lines, so that records do not all compete for the same cache sets."""
+    return round_up(end, 8) if end < ALIGNMENT else round_up(end) | ALIGNMENT
+
+
+def kernels_of(phases: Phases) -> Iterator[Kernel]:
+    for stage in (stage for phase in phases for stage in flattened(phase)):
+        if isinstance(stage, list):
+            yield from (statement for nest in stage for statement in nest)
+        else:
+            yield stage
+
+
+def place_state(carries: list[Carry]) -> int:
+    size = round_up(place(carry.current for carry in carries))
+    for carry in carries:
+        carry.next.offset = carry.current.offset
+    return size
+
+
+def lay_out(phases: Phases, state: int, sums: list[Buffer], target: Target) -> Layout:
+    kernels = list(kernels_of(phases))
+    buffers = [buffer for kernel in kernels for buffer in buffers_of(kernel)]
+    buffers = list(
+        dict.fromkeys(buffers + [k.counter for k in kernels if isinstance(k, InnerLoop)])
+    )
+
+    def fill(space: Space, start: int = 0) -> int:
+        return place([buffer for buffer in buffers if buffer.space is space], start)
+
+    matrices, packed = {}, 0
+    for matrix in dict.fromkeys(
+        kernel.matrix for kernel in kernels if isinstance(kernel, TiledMatmul)
+    ):
+        matrices[matrix] = packed
+        packed += round_up(tiles.panels(target, matrix.dtype, *matrix.shape).size)
+    return Layout(
+        sums=round_up(place(sums)),
+        scratch=round_up(fill(Space.SCRATCH)),
+        state=state,
+        slot=record_size(round_up(fill(Space.SLOT, 2 * state))),
+        window=record_size(fill(Space.WINDOW)),
+        packed=packed,
+        matrices=matrices,
+    )

@@ -1,0 +1,1 @@
+"""Caching compiled code, dividing its work among threads, and launching it."""

@@ -1,0 +1,178 @@
+"""Dividing a scan's rows and steps among threads and calls.
+
+Each thread takes its rows through time without waiting for the others. Rows being independent, each
+has its own list of real steps, so padding is never visited. A segment is one native call: short
+enough for Ctrl-C to work, and for float32 sums to stay accurate.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tinygrad_seq.compiler.loops.layout import Job
+from tinygrad_seq.native import memory
+
+MAX_SLOTS = 64  # rows that a thread takes through time together
+SEGMENT_RECORDS = 4096  # for each job
+SEGMENT_CYCLES = 1e8  # for each job, forward; backward takes two to three times that
+THREADED_FROM = 6e4  # cycles; less work than this does not pay for a second thread
+SHARED_PRODUCTS_FROM = 1 << 20  # bytes of weights: about what a core's own cache holds
+ROWS_TO_FEED_A_THREAD = 6  # with fewer, a thread spends its time waiting for such weights
+
+
+class Segment(NamedTuple):
+    table: np.ndarray  # see `Job`
+    address: int
+    time_offset: int
+    records: int
+
+
+class Schedule(NamedTuple):
+    spans: list[list[Segment]]  # with checkpoints, the state is saved before each span
+    jobs: int
+    threads: int
+    slots: int
+    job_records: int  # the most that a job has in one segment
+
+
+class Work(NamedTuple):
+    """What one record costs."""
+
+    cycles: float
+    weight_bytes: int
+
+
+def _division(rows: int, records: int, work: Work, threads: int) -> tuple[int, int]:
+    """How many jobs and how many threads. With one job, the threads share its products."""
+    weight = work.weight_bytes / SHARED_PRODUCTS_FROM
+    enough = ROWS_TO_FEED_A_THREAD * (2 if weight >= 8 else 1)  # those come from main memory
+    if weight >= 1 and rows < enough * threads:
+        return 1, min(threads, int(2 * weight))
+    jobs = max(1, min(threads, rows, int(2 * records * work.cycles / THREADED_FROM)))
+    return jobs, jobs
+
+
+def _steps_per_segment(slots: int, work: Work) -> int:
+    cycles = max(slots * work.cycles, work.weight_bytes / 16)
+    return max(1, min(SEGMENT_RECORDS // slots, int(SEGMENT_CYCLES / cycles)))
+
+
+def _cuts(start: int, stop: int, longest: int) -> list[tuple[int, int]]:
+    """Equal pieces of a range, none longer than `longest`."""
+    count = -(-(stop - start) // longest)
+    edges = [start + (stop - start) * n // count for n in range(count + 1)]
+    return list(itertools.pairwise(edges))
+
+
+def _segment(jobs: list[tuple[np.ndarray, np.ndarray, np.ndarray]]) -> Segment:
+    """From each job's rows, their lengths in falling order, and their (step, slot) times."""
+    headers: list[Any] = []
+    tables = []
+    words, records = len(jobs) * len(Job._fields), 0
+    for rows, lengths, times in jobs:
+        steps = int(lengths[0]) if len(lengths) else 0
+        step, slot = (np.arange(steps)[:, None] < lengths).nonzero()
+        own = [step.searchsorted(np.arange(steps + 1)), lengths, times[step, slot], rows[slot]]
+        headers += [np.count_nonzero(lengths), steps, records]
+        for each in own:
+            headers.append(words)
+            words += len(each)
+        tables += own
+        records += len(step)
+    table = np.concatenate([headers, *tables], dtype=np.int64)
+    return Segment(table, memory.address(table), 0, records)
+
+
+# Running this only packs the matrices.
+EMPTY_SEGMENT = _segment([(np.zeros(0, int), np.zeros(0, int), np.zeros((0, 0), int))])
+
+
+@functools.lru_cache(maxsize=32)
+def _dense_segment(first: int, last: int, steps: int, jobs: int, reverse: bool) -> Segment:
+    order = np.arange(steps) * (-1 if reverse else 1)
+    times = np.broadcast_to(order[:, None], (steps, last - first))
+    groups = np.array_split(np.arange(first, last), jobs)
+    return _segment([(rows, np.full(len(rows), steps), times) for rows in groups])
+
+
+def _schedule(
+    length: int,
+    rows: int,
+    mask: np.ndarray | None,
+    reverse: bool,
+    checkpoint: bool,
+    work: Work,
+    threads: int,
+) -> Schedule:
+    longest, records = length, length * rows
+    if not (records if mask is None else mask.any()):
+        return Schedule([[EMPTY_SEGMENT]], 1, 1, 1, 1)
+    if mask is not None:
+        lengths = mask.sum(axis=0)
+        order = np.argsort(-lengths, kind="stable")[: np.count_nonzero(lengths)]
+        times = np.argsort(~(mask[::-1] if reverse else mask), axis=0, kind="stable")
+        times = length - 1 - times if reverse else times
+        rows, longest, records = len(order), int(lengths[order[0]]), int(lengths.sum())
+    jobs, threads = _division(rows, records, work, threads)
+    blocks = _cuts(0, rows, jobs * MAX_SLOTS)
+    slots = -(-max(last - first for first, last in blocks) // jobs)
+    steps = _steps_per_segment(slots, work)
+
+    def segment(first: int, last: int, start: int, stop: int) -> Segment:
+        if mask is None:
+            dense = _dense_segment(first, last, stop - start, jobs, reverse)
+            return dense._replace(time_offset=length - 1 - start if reverse else start)
+        left = np.minimum(np.maximum(lengths - start, 0), stop - start)
+        dealt = [order[first + job : last : jobs] for job in range(jobs)]  # in turn, for balance
+        return _segment([(each, left[each], times[start:stop, each]) for each in dealt])
+
+    spans = [
+        [
+            segment(first, last, start, stop)
+            for first, last in blocks
+            for start, stop in _cuts(*span, steps)
+            if mask is None or lengths[order[first]] > start
+        ]
+        for span in _cuts(0, longest, math.isqrt(longest) if checkpoint else longest)
+    ]
+    return Schedule(spans, jobs, threads, slots, slots * min(steps, longest))
+
+
+_dense_schedule = functools.lru_cache(maxsize=32)(_schedule)
+
+
+def schedule(
+    length: int,
+    rows: int,
+    mask: np.ndarray | None,
+    reverse: bool,
+    checkpoint: bool,
+    work: Work,
+    threads: int,
+) -> Schedule:
+    """Divide a scan. `mask` is (length, rows), or None for all true."""
+    make: Any = _dense_schedule if mask is None else _schedule
+    return make(length, rows, mask, reverse, checkpoint, work, threads)
+
+
+@functools.lru_cache(maxsize=32)
+def _independent_segment(count: int, jobs: int) -> Segment:
+    parts = np.array_split(np.arange(count), jobs)
+    return _segment([(np.array([0]), np.array([len(part)]), part[:, None]) for part in parts])
+
+
+@functools.lru_cache(maxsize=32)
+def independent_rows(count: int, work: Work, threads: int) -> Schedule:
+    """Divide a scan that has no state. Its steps are its rows, so the threads share out those."""
+    jobs, threads = _division(count, count, work, threads)
+    steps = _steps_per_segment(1, work)
+    segments = [
+        _independent_segment(stop - start, jobs)._replace(time_offset=start)
+        for start, stop in _cuts(0, count, jobs * steps)
+    ]
+    return Schedule([segments], jobs, threads, 1, min(steps, count))

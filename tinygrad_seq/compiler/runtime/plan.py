@@ -1,0 +1,158 @@
+"""Running the passes for a scan's body, and remembering the results."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tinygrad_seq.compiler.loops.layout import place, record_size
+from tinygrad_seq.compiler.loops.views import Buffer, Space, temporary
+from tinygrad_seq.compiler.passes.legalising import require_supported, uses_halves, without_halves
+from tinygrad_seq.compiler.passes.matmuls import fold_sums, split_concatenations
+from tinygrad_seq.compiler.passes.rematerialisation import choose_residuals
+from tinygrad_seq.compiler.runtime.layout_adapter import LayoutAdapter
+from tinygrad_seq.compiler.runtime.partitioning import Work
+from tinygrad_seq.compiler.runtime.program import KernelArguments, Program
+from tinygrad_seq.ir.graph import Step, Value
+from tinygrad_seq.ir.scan import Axes, Axis, Body, needing_gradients
+from tinygrad_seq.ir.symbolic import Symbolic
+from tinygrad_seq.native.cache import Recent
+from tinygrad_seq.native.lock import compiling
+from tinygrad_seq.ops.arithmetic import ABS
+from tinygrad_seq.ops.selection import LESS, WHERE
+from tinygrad_seq.transforms.reverse import BackwardStep, differentiate
+
+CACHED_STEPS = 128
+
+
+class Plan:
+    """The programs for one row's step. They serve every length and batch size.
+
+    The forward one keeps residuals for the backward one, which is compiled on first use.
+    """
+
+    def __init__(self, step: Step, axes: Axes, wanted: Sequence[bool]) -> None:
+        require_supported(step.graph())
+        self.symbolic = symbolic = Symbolic()
+        self.has_halves = uses_halves(step.graph())  # if so, the loops take and give float32
+        if self.has_halves:
+            step = step.with_graph(without_halves(step.graph(), symbolic))
+        self.axes = axes
+        self.shared = {const for const, axis in zip(step.consts, axes.consts) if axis is None}
+        split = split_concatenations(step.graph(), self.shared, symbolic)
+        self.step = step = step.with_outputs(split.outputs)
+        self.needing = needing_gradients(step, wanted)
+        self._backwards: dict[tuple[int, ...], tuple[BackwardStep, Program]] = {}
+        self.layouts: dict[tuple[Axes, int], list[list[LayoutAdapter]]] = {}
+
+        results = [*step.ys, *step.state, *step.sums]
+        everything = [n for n, each in enumerate(results) if each in self.needing]
+        self.saved: dict[Value, Buffer] = {}
+        if everything:
+            saved = choose_residuals(step, differentiate(step, self.needing, everything, symbolic))
+            self.saved = {each: Buffer(Space.RESIDUALS, each.dtype, each.size) for each in saved}
+        self.record = record_size(place(self.saved.values()))
+
+        arguments = self._arguments(KernelArguments.write)
+        for old, new in zip(step.state, step.new_state):
+            arguments.carry(old, new)
+        for term, axis in zip(step.sums, axes.sums):
+            arguments.write(_space(axis, Space.SUM), term)
+        arguments.sinks += self.saved.items()
+        arguments.sinks += [(each, temporary(*each.type).buffer) for each in step.checks]
+        self.forward = self._compile(arguments, step.state, self.shared, is_backward=False)
+        self.work = Work(self.forward.cycles, self.forward.layout.packed)
+
+    def _arguments(self, on_ys: Callable[[KernelArguments, Space, Value], None]) -> KernelArguments:
+        """Both loops take the xs, the consts and the ys first."""
+        arguments = KernelArguments()
+        for x in self.step.xs:
+            arguments.read(Space.STEP, x)
+        for const, axis in zip(self.step.consts, self.axes.consts):
+            arguments.read(_space(axis, Space.SHARED), const)
+        for y in self.step.ys:
+            on_ys(arguments, Space.STEP, y)
+        return arguments
+
+    def _compile(
+        self, arguments: KernelArguments, state: list[Value], shared: set[Value], is_backward: bool
+    ) -> Program:
+        graph = fold_sums(arguments.graph(), shared, state, self.symbolic)
+        return Program(graph, arguments, self.record, is_backward)
+
+    def backward(self, results: tuple[int, ...]) -> tuple[BackwardStep, Program]:
+        """The backward loop for a loss that reads these of the scan's results."""
+        if results not in self._backwards:
+            with compiling:
+                self._backwards[results] = self._backward(results)
+        return self._backwards[results]
+
+    def _backward(self, results: tuple[int, ...]) -> tuple[BackwardStep, Program]:
+        gradients = differentiate(self.step, self.needing, results, self.symbolic)
+        arguments, axes = self._arguments(KernelArguments.read), self.axes
+        for arriving in gradients.ys.values():
+            arguments.read(Space.STEP, arriving)
+        for n, arriving in gradients.sums.items():
+            arguments.read(_space(axes.sums[n], Space.SHARED), arriving)
+        for leaving in gradients.xs.values():
+            arguments.write(Space.STEP, leaving)
+        for n, leaving in gradients.consts.items():
+            arguments.write(_space(axes.consts[n], Space.SUM), leaving)
+        for n, arriving in gradients.new_state.items():
+            arguments.carry(arriving, _vanishing(gradients.state[n], self.symbolic))
+        for masks in gradients.present.values():
+            arguments.carry(*masks)
+        arguments.sources |= self.saved
+        shared = self.shared | {g for n, g in gradients.sums.items() if axes.sums[n] is None}
+        return gradients, self._compile(arguments, [*gradients.new_state.values()], shared, True)
+
+
+def _space(axis: Axis, if_shared: Space) -> Space:
+    return if_shared if axis is None else Space.ROW
+
+
+def _vanishing(gradient: Value, symbolic: Symbolic) -> Value:
+    """`gradient`, or zero once it is too small for any float to make much of.
+
+    Rounding would keep it subnormal for ever, and many processors are very slow on such numbers.
+    """
+    least = symbolic.literal(np.finfo(gradient.dtype).tiny / 16, ((), gradient.dtype))
+    has_vanished = symbolic.add(LESS, symbolic.add(ABS, gradient), least)
+    return symbolic.add(WHERE, has_vanished, symbolic.literal(0, least.type), gradient)
+
+
+class Compiled(NamedTuple):
+    """A plan, and how the tensors of a batch map onto it."""
+
+    plan: Plan
+    rows: int
+    xs: list[LayoutAdapter]
+    state: list[LayoutAdapter]
+    consts: list[LayoutAdapter]
+    ys: list[LayoutAdapter]
+    sums: list[LayoutAdapter]
+
+
+_plans = Recent(CACHED_STEPS)
+
+
+def compiled(body: Body, axes: Axes, rows: int, wanted: Sequence[bool]) -> Compiled:
+    """The code for a body. `wanted` says which of its inputs need gradients."""
+    wanted = wanted[: len(axes.xs) + len(axes.state) + len(axes.consts)]
+    key = body, *wanted, *[axis is None for axis in axes.consts + axes.sums]
+    if (plan := _plans.get(key)) is None:
+        with compiling:
+            plan = _plans.get(key) or _plans.put(key, Plan(body.step, axes, wanted))
+    if (adapters := plan.layouts.get((axes, rows))) is None:
+        step = plan.step
+        adapters = [
+            [
+                LayoutAdapter(v, a, 1 if is_fixed and a is None else rows)
+                for v, a in zip(values, part)
+            ]
+            for values, part, is_fixed in zip((*step[:4], step.sums), axes, (0, 0, 1, 0, 1))
+        ]
+        plan.layouts = {**plan.layouts, (axes, rows): adapters} if len(plan.layouts) < 64 else {}
+    return Compiled(plan, rows, *adapters)

@@ -1,0 +1,146 @@
+"""One compiled loop, and calling it."""
+
+from __future__ import annotations
+
+import array
+import functools
+import itertools
+from collections.abc import Callable
+from ctypes import c_int64
+from typing import Any
+
+import numpy as np
+
+from tinygrad_seq.compiler.loops.hoisting import arrange
+from tinygrad_seq.compiler.loops.kernels import InnerLoop, Statement, TiledMatmul
+from tinygrad_seq.compiler.loops.layout import (
+    Carry,
+    Header,
+    lay_out,
+    place_state,
+    round_up,
+)
+from tinygrad_seq.compiler.loops.views import Buffer, Space
+from tinygrad_seq.compiler.runtime.partitioning import EMPTY_SEGMENT, Schedule, Segment
+from tinygrad_seq.ir.graph import Graph, Value
+from tinygrad_seq.ir.primitives import element_cost
+from tinygrad_seq.native import memory, threads
+from tinygrad_seq.native.jit import MachineCode
+from tinygrad_seq.native.target import host
+
+WINDOW_RECORDS = 192
+WINDOW_BYTES = 1 << 21
+OVERREAD = memory.ALIGNMENT  # a tile reads whole vectors, so our own memory ends with this to spare
+
+_FAILED_CHECK, _FAILED_INDEX = map(Header._fields.index, ("failed_check", "failed_index"))
+_IS_FIRST, _SEGMENT, _TIME_OFFSET, _RESIDUALS = map(
+    Header._fields.index, ("is_first", "segment", "time_offset", "residuals")
+)
+_BEFORE_FIRST_SEGMENT = [int(name == "is_first") for name in Header._fields[: _RESIDUALS + 1]]
+
+
+class KernelArguments:
+    """Collects what a loop reads and writes, in the order in which the caller will pass arrays."""
+
+    def __init__(self) -> None:
+        self.sources: dict[Value, Buffer] = {}
+        self.sinks: list[tuple[Value, Buffer]] = []
+        self.carries: list[Carry] = []
+        self.positions = itertools.count(len(Header._fields))
+
+    def _buffer(self, space: Space, value: Value) -> Buffer:
+        return Buffer(space, value.dtype, value.size, port=next(self.positions))
+
+    def read(self, space: Space, value: Value) -> None:
+        self.sources.setdefault(value, self._buffer(space, value))
+
+    def write(self, space: Space, value: Value) -> None:
+        self.sinks.append((value, self._buffer(space, value)))
+
+    def carry(self, old: Value, new: Value) -> None:
+        self.read(Space.STATE, old)
+        self.sinks.append((new, Buffer(Space.NEXT, new.dtype, new.size)))
+        self.carries.append(Carry(self.sources[old], self.sinks[-1][1]))
+
+    def graph(self) -> Graph:
+        return Graph(list(self.sources), [value for value, _ in self.sinks])
+
+
+class Program:
+    def __init__(
+        self, graph: Graph, arguments: KernelArguments, residuals: int, is_backward: bool
+    ) -> None:
+        """Compile `graph`, whose inputs and outputs are those of `arguments`."""
+        # Loaded on first use, to keep the package's import quick.
+        from tinygrad_seq.compiler.codegen.job import LoopCode
+        from tinygrad_seq.compiler.codegen.loop import emit_loop
+        from tinygrad_seq.compiler.loops.lowering import lower
+
+        target, sinks = host(), [buffer for _, buffer in arguments.sinks]
+        state = place_state(arguments.carries)
+        kernels = lower(graph, list(arguments.sources.values()), sinks)
+        phases = arrange(kernels, lanes=target.vector_bytes // 4)
+        sums = [buffer for buffer in sinks if buffer.space is Space.SUM]
+        self.graph, self.layout = graph, lay_out(phases, state, sums, target)
+        self.loop = LoopCode(phases, self.layout, arguments.carries, sums, residuals, is_backward)
+        self.cycles = 20 + _cycles(list(phases))  # for one record
+        module, self.checks = emit_loop(self.loop, target)
+        self.machine_code = MachineCode(str(module))
+        self.entry = self.machine_code.function("run", 2)
+        self.window = min(WINDOW_RECORDS, WINDOW_BYTES // max(self.layout.window, 1))
+
+
+def _cycles(kernel: Any) -> float:
+    """For one record: of a kernel, or of all those in a nest, a stage or a phase."""
+    if isinstance(kernel, list):
+        return sum(map(_cycles, kernel))
+    if isinstance(kernel, InnerLoop):
+        return kernel.length * (10 + _cycles(kernel.body + kernel.updates))
+    lanes = host().lanes(kernel.target.dtype)
+    if isinstance(kernel, Statement):
+        return element_cost(kernel.operation) * -(-kernel.target.size // min(lanes, 16))
+    depth = kernel.left.shape[1 if isinstance(kernel, TiledMatmul) else 0]
+    return kernel.target.size * depth / lanes / 2
+
+
+class Launch:
+    """A program with its arguments and working memory."""
+
+    __slots__ = ("address", "arrays", "lease", "program", "table", "threads")
+
+    def __init__(self, program: Program, schedule: Schedule, arrays: list[np.ndarray]) -> None:
+        layout, (_, jobs, self.threads, slots, job_records) = program.layout, schedule
+        window = max(slots, min(program.window, job_records))
+        size = layout.sums + layout.scratch + slots * layout.slot + window * layout.window
+        size = round_up(size + OVERREAD)
+        self.program, self.arrays = program, arrays
+        self.lease = memory.Lease(layout.packed + jobs * size)
+        packed = self.lease.address
+        fixed = packed, packed + layout.packed, size, slots, window, jobs, self.threads
+        self.table = array.array("q", [*_BEFORE_FIRST_SEGMENT, *fixed, *map(id, arrays)])
+        self.address = self.table.buffer_info()[0]
+
+    def run(self, segment: Segment, residuals: memory.Lease | None = None) -> None:
+        table = self.table
+        table[_SEGMENT], table[_TIME_OFFSET] = segment.address, segment.time_offset
+        table[_RESIDUALS] = residuals.address if residuals else 0
+        threads.call(self.program.entry, self.address, self.threads)
+        table[_IS_FIRST] = 0
+        if table[_FAILED_CHECK]:
+            check, table[_FAILED_CHECK] = self.program.checks[table[_FAILED_CHECK] - 1], 0
+            raise check.error(table[_FAILED_INDEX])
+
+    def repeater(self, segments: list[Segment]) -> Callable[[], None]:
+        """A function that runs `segments` each time it is called, with no residuals."""
+
+        def run_all() -> None:
+            for segment in segments:
+                self.run(segment)
+
+        if len(segments) > 1 or self.threads > 1 or self.program.checks:
+            return run_all
+        # Nothing is left to do in Python. This launch must outlive the function.
+        self.run(EMPTY_SEGMENT)
+        (segment,) = segments
+        self.table[_SEGMENT], self.table[_TIME_OFFSET] = segment.address, segment.time_offset
+        return functools.partial(self.program.entry, c_int64(self.address), c_int64(0))

@@ -1,0 +1,166 @@
+"""One compiled scan on arrays: forward, and later backward."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tinygrad_seq.compiler.passes.legalising import widened
+from tinygrad_seq.compiler.runtime.layout_adapter import LayoutAdapter
+from tinygrad_seq.compiler.runtime.partitioning import Schedule, Segment, schedule
+from tinygrad_seq.compiler.runtime.plan import Compiled, compiled
+from tinygrad_seq.compiler.runtime.program import OVERREAD, Launch
+from tinygrad_seq.ir.scan import Scan
+from tinygrad_seq.native import memory
+from tinygrad_seq.native.threads import get_num_threads
+from tinygrad_seq.transforms.reverse import without_empty_rows
+
+
+def _require_room(size: int) -> None:
+    """The residuals comes in pieces, each of which the system would grant until it ran out."""
+    if size > memory.INSTALLED:
+        raise MemoryError(
+            f"this scan would save {size / 2**30:.1f} GiB for backward, more than the machine has. "
+            "Pass checkpoint=True, run it under ts.no_grad(), or cut the sequence into chunks."
+        )
+
+
+def _total(adapter: LayoutAdapter) -> np.ndarray:
+    """An array for a loop to add into. It clears a shared one by itself."""
+    return (memory.aligned if adapter.axis is None else memory.zeros)(adapter.shape, adapter.dtype)
+
+
+def forward(scan: Scan, wanted: Sequence[bool], arrays: Sequence[Any]) -> tuple[list[Any], Run]:
+    """A scan's results, and its residuals."""
+    run = Run.of(scan, wanted, arrays[-1] if scan.masked else None)
+    if not run.plan.has_halves:
+        return run.forward(*scan.split(arrays)[:3]), run
+    results = run.forward(*scan.split(list(map(widened, arrays)))[:3])
+    return [each.astype(v.dtype, copy=False) for each, v in zip(results, scan.results())], run
+
+
+def backward(scan: Scan, grads: dict[int, Any], run: Run, arrays: Sequence[Any]) -> list[Any]:
+    """The gradient of each of a scan's inputs, from those of some results."""
+    if run.plan.has_halves:
+        grads = {n: widened(grad) for n, grad in grads.items()}
+    found = run.backward(grads, len(arrays))
+    return without_empty_rows(scan, found, arrays[-1]) if scan.masked else found
+
+
+class Run:
+    """Its loops are written out, and skip the arrangements that do nothing: a call is brief."""
+
+    def __init__(self, compiled: Compiled, schedule: Schedule, length: int, has_gaps: bool) -> None:
+        """`has_gaps` says that the schedule leaves out some rows at some steps."""
+        self.compiled, self.plan = compiled, compiled.plan
+        self.schedule, self.length = schedule, length
+        self.allocate = memory.zeros if has_gaps else memory.empty
+
+    @staticmethod
+    def of(scan: Scan, wanted: Sequence[bool], mask: np.ndarray | None) -> Run:
+        code = compiled(scan.body, scan.axes, scan.rows, wanted)
+        mask = None if mask is None or mask.all() else mask
+        options = scan.reverse, scan.checkpoint and code.plan.record > 0, code.plan.work
+        division = schedule(scan.length, scan.rows, mask, *options, get_num_threads())
+        return Run(code, division, scan.length, has_gaps=mask is not None)
+
+    def bind(self, xs: list[Any], state: list[Any], consts: list[Any]) -> Launch:
+        """Make the arrays that forward reads and writes. Their order is set by `Plan`."""
+        compiled, arrays = self.compiled, []
+        for each, x in zip(compiled.xs, xs):
+            arrays.append(each.readable_steps(x if each.is_plain else each.inward(x, 1)))
+        for each, const in zip(compiled.consts, consts):
+            arrays.append(memory.contiguous(const if each.is_plain else each.inward(const)))
+        self.ys, self.carried = [], []
+        for each in compiled.ys:
+            self.ys.append(self.allocate((self.length, *each.shape), each.dtype))
+        for each, part in zip(compiled.state, state):
+            self.carried.append(memory.copy(each.inward(part), each.dtype))
+        self.arrays = arrays + self.ys  # which backward takes too
+        self.sums = list(map(_total, compiled.sums))
+        return Launch(self.plan.forward, self.schedule, self.arrays + self.carried + self.sums)
+
+    def results(self) -> list[np.ndarray]:
+        """The ys, the state and the sums."""
+        results = []
+        for each, y in zip(self.compiled.ys, self.ys):
+            results.append(y if each.is_plain else each.outward(y, 1))
+        for each, part in zip(self.compiled.state + self.compiled.sums, self.carried + self.sums):
+            results.append(part if each.is_plain else each.outward(part))
+        return results
+
+    def forward(self, xs: list[Any], state: list[Any], consts: list[Any]) -> list[np.ndarray]:
+        *earlier, last = self.schedule.spans
+        if len(last) > 1:
+            _require_room(self.plan.record * sum(segment.records for segment in last))
+        launch = self.bind(xs, state, consts)
+        self.checkpoints = []
+        for span in earlier:
+            self.checkpoints.append([part.copy() for part in self.carried])
+            self._run_span(launch, span)
+        self.residuals = self._run_span(launch, last)
+        return self.results()
+
+    def _run_span(self, launch: Launch, span: list[Segment]) -> list[memory.Lease | None]:
+        record, residuals = self.plan.record, []
+        for segment in span:
+            residuals.append(memory.Lease(segment.records * record + OVERREAD) if record else None)
+            launch.run(segment, residuals[-1])
+        return residuals
+
+    def backward(self, arriving: dict[int, np.ndarray], count: int) -> list[Any]:
+        """From gradients of some results, by position, to those of the xs, state and consts.
+
+        The list has `count` entries, with None for an input that has no gradient.
+        """
+        compiled, arrays = self.compiled, self.arrays.copy()
+        gradients, program = self.plan.backward(tuple(sorted(arriving)))
+        for n in gradients.ys:
+            each = compiled.ys[n]
+            arrays.append(each.readable_steps(each.gradient_inward(arriving[n], 1)))
+        for n in gradients.sums:
+            grad = arriving[len(compiled.ys) + len(compiled.state) + n]
+            arrays.append(memory.contiguous(compiled.sums[n].inward(grad)))
+        first_written = len(arrays)
+        for n in gradients.xs:
+            arrays.append(self.allocate((self.length, *compiled.xs[n].shape), compiled.xs[n].dtype))
+        for n in gradients.consts:
+            arrays.append(_total(compiled.consts[n]))
+        for n in gradients.state:
+            each, final = compiled.state[n], arriving.get(len(compiled.ys) + n)
+            if final is None:
+                arrays.append(np.zeros(each.shape, each.dtype))
+            else:
+                arrays.append(memory.copy(each.gradient_inward(final), each.dtype))
+        for n, (mask, _) in gradients.present.items():
+            arrays.append(np.full((compiled.rows, *mask.shape), len(compiled.ys) + n in arriving))
+
+        self._run_backward(Launch(program, self.schedule, arrays))
+
+        found: list[Any] = [None] * count
+        written, parts = iter(arrays[first_written:]), len(self.carried)
+        for n, gradient in zip(gradients.xs, written):
+            found[n] = compiled.xs[n].gradient_outward(gradient, 1)
+        for n, gradient in zip(gradients.consts, written):
+            found[len(compiled.xs) + parts + n] = compiled.consts[n].outward(gradient)
+        for n, gradient in zip(gradients.state, written):
+            found[len(compiled.xs) + n] = compiled.state[n].gradient_outward(gradient)
+        return found
+
+    def _run_backward(self, launch: Launch) -> None:
+        *earlier, last = self.schedule.spans
+        for segment, residuals in zip(last[::-1], self.residuals[::-1]):
+            launch.run(segment, residuals)
+        if not earlier:
+            return
+        # Each earlier span runs forward again from its checkpoint, rewriting its ys bit for bit.
+        carried = [np.empty_like(part) for part in self.carried]
+        sums = list(map(_total, self.compiled.sums))
+        again = Launch(self.plan.forward, self.schedule, self.arrays + carried + sums)
+        for span, checkpoint in zip(earlier[::-1], self.checkpoints[::-1]):
+            for part, saved in zip(carried, checkpoint):
+                part[...] = saved
+            for segment, residuals in zip(span[::-1], self._run_span(again, span)[::-1]):
+                launch.run(segment, residuals)

@@ -1,0 +1,1 @@
+"""The graph that is traced, transformed and compiled, in which a scan is one operation."""
