@@ -5,6 +5,7 @@ import random
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from benchmarks.derivatives import JOBS
 from benchmarks.frameworks import CHAIN
 
 
@@ -41,6 +42,7 @@ TITLES = {
     "eager": "One eager operation, forward and backward",
     "ragged": "Lengths uniform in 1 to T, forward and backward, against packed sequences",
     "to_torch": "A PyTorch model around one of our cells, forward and backward, against its twin",
+    "derivatives": "Higher derivatives, forward mode, and gradients and scans inside a step",
     "memory": "Peak memory, forward and backward",
 }
 
@@ -102,6 +104,10 @@ def suite_cases(suite, shapes=None):
                 Case(suite, "eager", "", Shape(CHAIN, 1, 1, n), torch, 1.3, name, 3 * CHAIN, "µs")
                 for name, n in (("scalars", 1), ("16 elements", 16))
             ]
+        case "derivatives":
+            scalar, layer = Shape(10000, 1, 1, 1), Shape(100, 32, 32, 64)
+            sizes = scalar, layer, layer, scalar, Shape(100, 8, 32, 32), Shape(20, 8, 4, 16)
+            return [Case(suite, "derivative", *pair, ("jax",), 1.0) for pair in zip(JOBS, sizes)]
         case "memory":
             return [
                 Case(suite, "gradients", "LSTM", shape, torch, target, option, unit="MB")

@@ -29,6 +29,15 @@ ys, _ = layer(xs)
 (ys**2).sum().backward()
 print(time.perf_counter() - start)
 """
+RK4 = """
+import time
+from benchmarks.cases import suite_cases
+from benchmarks.frameworks.tinygrad_seq import derivative
+job = derivative(suite_cases("derivatives")[-1], {})["default"]
+start = time.perf_counter()
+job.run()
+print(time.perf_counter() - start)
+"""
 
 
 def median_seconds(script, *arguments):
@@ -82,6 +91,7 @@ def measure(cells):
                 add(f"{cell}, compilations for new lengths and batch sizes", later, "", 0)
             else:
                 table.failures.append(f"{cell}: the first call compiled nothing")
+        add("RK4 with 200 substeps in the step, first gradient", median_seconds(RK4), "s", 2)
     except Failure as failure:
         table.failures.append(str(failure))
     return table

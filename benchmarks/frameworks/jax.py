@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import jax
 import jax.numpy as jnp
 
+from benchmarks.derivatives import JOBS
 from benchmarks.equations import CELLS, surrogate
 from benchmarks.frameworks import Job
 
@@ -53,3 +54,31 @@ def gradients(case, arrays):
         return {"ys": ys, **grads}
 
     return {"jit scan": Job(run, results)}
+
+
+def _scan(step, xs, state, steps=None):
+    return jax.lax.scan(lambda state, x: step(x, state)[::-1], state, xs, steps)[::-1]
+
+
+def derivative(case, arrays):
+    """Jacobians go forward, which suits these jobs. A Hessian gets the better of two ways."""
+    hessians = {"jit": jax.hessian}
+    if "Hessian of" in case.cell:
+        hessians["jit, forward twice"] = lambda function: jax.jacfwd(jax.jacfwd(function))
+    jobs = {}
+    for name, hessian in hessians.items():
+        library = SimpleNamespace(
+            **{name: getattr(jnp, name) for name in ("zeros", "tanh", "log")},
+            scan=_scan,
+            jvp=jax.jvp,
+            value_and_grad=jax.value_and_grad,
+            jacobian=lambda function, x: jax.jacfwd(function)(x),
+            hessian=lambda function, x, hessian=hessian: hessian(function)(x),
+        )
+        arguments, job = JOBS[case.cell](library, case.shape)
+
+        def run(compiled=jax.jit(job), arguments=jax.device_put(arguments)):  # noqa: B008
+            return jax.block_until_ready(compiled(*arguments))
+
+        jobs[name] = Job(run, run)
+    return jobs

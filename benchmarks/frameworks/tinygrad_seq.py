@@ -1,9 +1,12 @@
 """Our side: the public API with its default settings, and everything that a user's call pays."""
 
+import functools
+
 import numpy as np
 
 import tinygrad_seq as ts
 from benchmarks.cases import GATES
+from benchmarks.derivatives import JOBS
 from benchmarks.frameworks import CHAIN, Job, gradient_call
 from tinygrad_seq import cells, interop, nn, optim
 
@@ -144,3 +147,9 @@ def training(case, arrays):
         return loss.item()
 
     return {"default": Job(run, lambda: {"losses": [run() for _ in range(3)], **grads(named)})}
+
+
+def derivative(case, arrays):
+    arguments, job = JOBS[case.cell](ts, case.shape)
+    run = functools.partial(job, *map(ts.tensor, arguments))
+    return {"default": Job(run, lambda: {name: each.numpy() for name, each in run().items()})}

@@ -161,8 +161,8 @@ def test_a_product_is_saved_and_cheap_work_is_done_again():
     u = leaf(SIZE, SIZE)
     step, symbolic = one_row(lambda x, h: (h @ u) * (x + x))
     saved = choose_residuals(step, backward_of(step, symbolic, step.xs + step.consts))
-    assert saved[0] is step.state[0]
-    assert names(saved[1:]) == ["matmul"]
+    saved.remove(step.state[0])
+    assert names(saved) == ["matmul"]
 
 
 def test_an_output_is_not_saved_twice():
