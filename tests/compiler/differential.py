@@ -21,7 +21,7 @@ from unittest import mock
 import hypothesis
 
 from tests.compiler.guard_pages import SIDES
-from tests.compiler.random_scan import check, recipes
+from tests.compiler.random_scan import OPTIONS, check, recipes
 from tinygrad_seq.compiler.loops import lowering
 from tinygrad_seq.ir import primitives
 
@@ -102,12 +102,15 @@ def main():
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--guard", choices=SIDES, help="where each buffer meets a protected page")
     parser.add_argument("--failures", type=int, default=1, help="stop after this many")
+    parser.add_argument("--always", choices=OPTIONS, help="an option for every case to have")
     parser.add_argument("--verbose", action="store_true", help="print each recipe first")
     options = parser.parse_args()
     faulthandler.enable()
 
     counts, passed, failed = Counter(), 0, 0
     for recipe in itertools.islice(distinct_recipes(options.seed), options.steps):
+        if options.always and options.always not in recipe.options:
+            recipe = replace(recipe, options=(*recipe.options, options.always))
         if options.verbose:
             print(recipe, flush=True)
         with noting_primitives(names := set()):

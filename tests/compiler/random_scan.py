@@ -1,8 +1,11 @@
 """One random scan: its step, its arguments and a loss, all following from a `Recipe`."""
 
 import contextlib
+import os
 import random
 import re
+import textwrap
+import warnings
 from dataclasses import dataclass
 from unittest import mock
 
@@ -13,13 +16,16 @@ import tinygrad_seq as ts
 from tests.compiler.agreement import assert_agree
 from tests.compiler.guard_pages import guarded
 from tests.compiler.instructions import INSTRUCTIONS, WEIGHTED
+from tests.compiler.random_transforms import Transforms
 from tests.compiler.writer import NAMES, SIZES, B, Unsuitable, Writer, sized
 from tinygrad_seq.compiler.codegen import matmul, nest
 from tinygrad_seq.compiler.loops import lowering
 from tinygrad_seq.compiler.runtime import partitioning, program
+from tinygrad_seq.tree import flatten
 
 # Of the largest magnitude in an array, or of 1.
 TOLERANCES = {"float64": 1e-11, "float32": 1e-4, "mixed": 1e-4}
+NONLINEAR = re.compile("clip_gradient|Squashed")
 
 
 @dataclass(frozen=True)
@@ -46,6 +52,7 @@ OPTIONS = {  # and how likely each is
     "some_frozen": 0.4,
     "low_limits": 0.3,
     "bad_indices": 0.1,
+    "transformed": 0.15,
 }
 
 # With these, a small scan is cut into segments, blocks and windows, as a large one is.
@@ -84,7 +91,10 @@ class RandomScan:
         self.recipe, options = recipe, recipe.options
         batched = not {"lengths", "mask", "resets"}.isdisjoint(options)
         crosses = "crosses_rows" in options and "empty_batch" not in options
-        w = Writer(recipe.seed, recipe.precision, crosses, batched, "empty_axes" in options)
+        # Higher derivatives magnify rounding, so those cases are in float64.
+        self.precision = "float64" if "transformed" in options else recipe.precision
+        self.transforms = []
+        w = Writer(recipe.seed, self.precision, crosses, batched, "empty_axes" in options)
         self.batch = w.choice([*filter(None, w.sizes), w.choice(SIZES), 2, 5])
         self.batch *= "empty_batch" not in options
         self.length = w.choice([1, 2, 3, 4, 5, 7])
@@ -164,7 +174,7 @@ class RandomScan:
             f"# {each.value}: {each.value.dtype}{sized(each.value.shape, self.batch)}"
             for each in self.inputs
         ]
-        sizes = f"# B = {self.batch}, {self.length} steps"
+        sizes = f"# B = {self.batch}, {self.length} steps, inside {self.transforms}"
         return "\n".join([repr(self.recipe), sizes, *inputs, self.source])
 
     def _scan_options(self, rng):
@@ -196,25 +206,66 @@ class RandomScan:
     def run(self, compile):
         """The outputs, the final state and the gradients, by name."""
         try:
-            return self._results(compile)
+            is_transformed = "transformed" in self.recipe.options
+            return (self._transformed if is_transformed else self._results)(compile)
         except IndexError as error:
             if not (self.has_bad_indices and "out of range" in str(error)):
                 raise
             return {"an index was rejected": np.array(True)}
+
+    def _draw(self, each, rng, real):
+        array = each.draw(rng, self.batch, (self.length,) * (each.role == "x"))
+        if self.has_bad_indices and each.limit and array.size:
+            info, (limit,) = np.iinfo(array.dtype), sized([each.limit], self.batch)
+            bad = rng.choice([limit, -limit - 1, 1 << 20, info.min, info.max])
+            array.flat[rng.integers(array.size)] = bad
+        if each.role == "x" and real.any() and not real.all():
+            array[~real] = np.nan if array.dtype.kind == "f" else 127
+        return array
+
+    def _transformed(self, compile):
+        rng = np.random.default_rng(self.recipe.seed)
+        options, real = self._scan_options(rng)
+        arrays = {each.value.name: self._draw(each, rng, real) for each in self.inputs}
+        floats = [each for each in self.inputs if arrays[each.value.name].dtype.kind == "f"]
+        if not (floats and real.any()):
+            return self._results(compile)
+        names, length = NAMES | {B: self.batch}, self.length
+        source = textwrap.indent(f"{self.source}\nreturn step", "    ")
+        exec(f"def closed_over({', '.join(arrays)}):\n{source}", names)
+        xs, state = ([each.value.name for each in self._with_role(r)] for r in ("x", "state"))
+        closed_over, fixed = names["closed_over"], {n: ts.tensor(v) for n, v in arrays.items()}
+
+        def function(inputs):
+            given = fixed | inputs
+            start = {"parts": [given[name] for name in state]}
+            results = ts.scan(
+                closed_over(**given), [given[n] for n in xs], start, length, **options
+            )
+            return [each for each in flatten(results)[0] if each.dtype.kind == "f"]
+
+        transforms = Transforms(
+            rng, lambda: {i.value.name: self._draw(i, rng, real) for i in floats}
+        )
+        function, self.transforms = transforms.composed(function, NONLINEAR.search(self.source))
+        trained = {
+            i.value.name: ts.tensor(arrays[i.value.name], requires_grad=True) for i in floats
+        }
+        ts.seed(self.recipe.seed)
+        with (
+            mock.patch.dict(os.environ, TINYGRAD_SEQ_COMPILE=str(int(compile))),
+            warnings.catch_warnings(action="error", category=ts.NotCompiledWarning),
+        ):
+            results = {f"result {n}": each for n, each in enumerate(function(trained))}
+            return self._with_gradients(rng, results, trained)
 
     def _results(self, compile):
         recipe, rng = self.recipe, np.random.default_rng(self.recipe.seed)
         options, real = self._scan_options(rng)
         names, trained = NAMES | {B: self.batch}, {}
         for each in self.inputs:
-            array = each.draw(rng, self.batch, (self.length,) * (each.role == "x"))
+            array = self._draw(each, rng, real)
             kind = array.dtype.kind
-            if self.has_bad_indices and each.limit and array.size:
-                info, (limit,) = np.iinfo(array.dtype), sized([each.limit], self.batch)
-                bad = rng.choice([limit, -limit - 1, 1 << 20, info.min, info.max])
-                array.flat[rng.integers(array.size)] = bad
-            if each.role == "x" and real.any() and not real.all():
-                array[~real] = np.nan if kind == "f" else 127
             trains = kind == "f" and ("some_frozen" not in recipe.options or rng.random() < 0.5)
             leaf, names[each.value.name] = self._view(rng, array, trains)
             if trains:
@@ -227,6 +278,9 @@ class RandomScan:
         )
         results = {f"output {n}": y for n, y in enumerate(ys)}
         results |= {f"state {n}": each for n, each in enumerate(final["parts"])}
+        return self._with_gradients(rng, results, trained)
+
+    def _with_gradients(self, rng, results, trained):
         terms = [self._term(rng, each) for each in results.values() if each.dtype.kind == "f"]
         loss = sum(filter(lambda term: term is not None, terms), ts.tensor(0.0))
         gradients = {name: ts.zeros_like(leaf) for name, leaf in trained.items()}
@@ -268,7 +322,7 @@ def check(recipe, guard=None):
             expected = scan.run(compile=False)
             with guarded(guard) if guard else contextlib.nullcontext():
                 found = scan.run(compile=True)
-        assert_agree(found, expected, TOLERANCES[recipe.precision])
+        assert_agree(found, expected, TOLERANCES[scan.precision])
     except Exception as error:
         error.add_note(str(scan))
         raise

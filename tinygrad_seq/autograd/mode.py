@@ -23,8 +23,8 @@ if TYPE_CHECKING:
 class Observer:
     """Watches the engine work. Traces, records and anomaly checks all hook in through this."""
 
-    # A trace takes a scan as one operation. For any other observer, scans run step by step.
-    is_tracing = False
+    is_tracing = False  # if so, gradients too are computed by operations that it hears of
+    sees_inside = True  # if so, scans run step by step
 
     def intercept(self, operation: Operation, inputs: Sequence[Tensor]) -> Any:
         """Return a result for an operation that is not to run, or else None."""
@@ -102,7 +102,7 @@ def is_traced() -> bool:
 def is_watched() -> bool:
     """Whether something needs to see every operation run in NumPy, those inside scans too."""
     observers = thread.mode.observers
-    if observers and not all(observer.is_tracing for observer in observers):
+    if observers and any(observer.sees_inside for observer in observers):
         return True
     return float_errors.are_trapped() and not observers
 

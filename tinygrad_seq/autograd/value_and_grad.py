@@ -9,7 +9,7 @@ from typing import Any
 from tinygrad_seq import ops
 from tinygrad_seq.autograd.backward import propagate
 from tinygrad_seq.autograd.gradients import depends_on_others, gradients_of, varied
-from tinygrad_seq.autograd.mode import is_traced, override, thread
+from tinygrad_seq.autograd.mode import is_traced, is_watched, override, thread
 from tinygrad_seq.autograd.nodes import Variable, functions_behind, next_order
 from tinygrad_seq.autograd.operation import Compound, apply_compound
 from tinygrad_seq.autograd.tensor import Tensor, wrap
@@ -37,7 +37,7 @@ def value_and_grad(fn: Callable[..., Any]) -> Callable[..., tuple[Tensor, Any]]:
                 f"{describe(value)}. Reduce it with .sum() or .mean(), or use ts.jacobian."
             )
         others = depends_on_others([value], own, start) if recording else {}
-        if thread.mode.observers:  # which want to see each operation
+        if is_traced() or is_watched():  # which want to see each operation
             with override(recording=bool(others) or (recording and is_traced())):
                 grads = gradients_of(value, own, None, thread.mode.recording)
                 return ops.copy(value), unflatten(nesting, grads)

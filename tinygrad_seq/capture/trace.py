@@ -53,7 +53,7 @@ class Trace(Observer):
         bail_out: what the function did that a graph cannot do, where, and the remedy.
     """
 
-    is_tracing = True
+    is_tracing, sees_inside = True, False
 
     def __init__(self, outer: Trace | None = None) -> None:
         self.outer = outer

@@ -48,7 +48,7 @@ class Explanation:
 class _Scans(Observer):
     """Collects the scans that run, but for those in another's first step, which is only traced."""
 
-    is_tracing = True
+    sees_inside = False
 
     def __init__(self) -> None:
         self.found: list[tuple[Scan, Sequence[Tensor], Run]] = []

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -16,14 +18,14 @@ from tinygrad_seq.autograd.mode import Observer, override
 from tinygrad_seq.autograd.nodes import Variable
 from tinygrad_seq.autograd.operation import Operation
 from tinygrad_seq.autograd.tensor import Tensor, wrap
-from tinygrad_seq.ir.graph import Builder, Constant, Graph, Value, ValueType
-from tinygrad_seq.ir.scan import Scan
+from tinygrad_seq.ir.graph import Builder, Constant, Graph, Value, ValueType, evaluate
+from tinygrad_seq.ir.scan import Axes, Body, Scan
 
 
 class Symbolic(Builder, Observer):
     """A builder that takes over the engine's operations on its values."""
 
-    is_tracing = True
+    is_tracing, sees_inside = True, False
 
     @contextmanager
     def running(self, *others: Observer) -> Iterator[None]:
@@ -73,3 +75,23 @@ def as_tensors(results: Any) -> Any:
     if isinstance(results, list):
         return list(map(as_tensors, results))
     return results if isinstance(results, Tensor) else wrap(results)
+
+
+def with_row_axes(scan: Scan, inputs: Sequence[bool], results: Sequence[bool]) -> Scan:
+    """`scan`, in which the chosen inputs and results have gained a batch axis, in front."""
+    step, graph = scan.body.step, scan.body.step.graph()
+
+    def function(*values: Tensor) -> list[Any]:
+        outputs = evaluate(graph, [v[0] if gains else v for v, gains in zip(values, inputs)])
+        return [v[None] if gains else v for v, gains in zip_longest(outputs, results)]
+
+    def body() -> Body:
+        types = [((1,) * gains + v.shape, v.dtype) for v, gains in zip(graph.inputs, inputs)]
+        return Body.of(step.with_graph(graph_of(function, types)))
+
+    ys, _, sums = scan.split_results(results)
+    pairs = zip(scan.axes, (*scan.split(inputs)[:3], ys, sums))
+    axes = Axes(*[tuple(0 if gains else axis for axis, gains in zip(*pair)) for pair in pairs])
+    return replace(
+        scan, body=scan.body.derived(("rows", *inputs, *results), body), axes=axes, source=None
+    )

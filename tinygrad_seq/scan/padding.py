@@ -78,7 +78,7 @@ def first_arguments(
 class _Excusing(Trace):
     """Lets a step go on past bad indices, and keeps their errors for later."""
 
-    is_tracing = False  # it must see inside any scan in the step
+    sees_inside = True  # for the indices of any scan in the step
 
     def __init__(self) -> None:
         super().__init__()

@@ -13,23 +13,21 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from tinygrad_seq import ops
 from tinygrad_seq.autograd.accumulation import fitted
 from tinygrad_seq.autograd.tensor import Tensor
 from tinygrad_seq.ir.custom_gradient import CustomGradient
 from tinygrad_seq.ir.graph import Graph, Result, Value, evaluate
 from tinygrad_seq.ir.primitives import primitive
-from tinygrad_seq.ir.scan import Axes, Body, Scan
-from tinygrad_seq.ir.symbolic import as_tensors, graph_of
+from tinygrad_seq.ir.scan import Axes, Body, Scan, with_rows
+from tinygrad_seq.ir.symbolic import as_tensors, graph_of, with_row_axes
 from tinygrad_seq.ops.gathering import Gather
 from tinygrad_seq.ops.products import Matmul
 
 Flags = Sequence[bool]
 ROWS_FROM = 8  # elements in a slice's largest value; with fewer, the slices fill a vector better
-
-
-class CannotBatch(Exception):
-    """Says what the function does, in words that follow its name."""
 
 
 def batched(graph: Graph, inputs: Sequence[Tensor], flags: Flags, size: int) -> tuple[Any, Any]:
@@ -114,7 +112,7 @@ def _scan(scan: Scan, inputs: list[Tensor], flags: Flags, size: int) -> tuple[An
     )
     as_rows = scan.rows == 1 and (any(in_mask) or (widest >= ROWS_FROM and not has_own_matrix))
     if any(in_mask) and not as_rows:
-        raise CannotBatch("gives a batch of sequences other lengths in each slice")
+        return _slices_as_more_rows(scan, inputs, flags, size)
     key = ("batched", *flags, as_rows or size, as_rows)
     body, out_ys, carried, out_sums = scan.body.derived(
         key, lambda: _body(scan, flags, 1 if as_rows else size, as_rows)
@@ -136,6 +134,41 @@ def _scan(scan: Scan, inputs: list[Tensor], flags: Flags, size: int) -> tuple[An
     ys, state, sums = every.split_results(every(*xs, *state, *consts, *mask))
     ys = [ops.swapaxes(y, 0, 1) if has else y for y, has in zip(ys, out_ys)]
     return ys + state + sums, out_ys + carried + out_sums
+
+
+def _slices_as_more_rows(scan: Scan, inputs: list[Tensor], flags: Flags, size: int) -> Any:
+    """For a batch whose mask differs between slices: a row for each row of each slice."""
+    axes, count = scan.input_axes(), len(scan.axes.xs)
+    merged = []
+    for n, (each, axis, has) in enumerate(zip(inputs, axes, flags)):
+        if axis is None and has:  # each row gets its slice's, along a new first axis
+            each = each if n >= count else ops.swapaxes(each, 0, 1)
+            merged.append(each[(slice(None),) * (n < count) + (np.arange(size).repeat(scan.rows),)])
+        elif axis is None:
+            merged.append(each)
+        else:
+            each = ops.moveaxis(with_axis([each], [has], size)[0], 0, axis)
+            merged.append(
+                each.reshape(
+                    with_rows(each.shape[:axis] + each.shape[axis + 1 :], axis, size * scan.rows)
+                )
+            )
+    lifted = [axis is None and has for axis, has in zip(axes, flags)]
+    wider = with_row_axes(
+        scan,
+        lifted[:-1],
+        [False] * len(scan.axes.ys + scan.axes.state) + [axis is None for axis in scan.axes.sums],
+    )
+    results = []
+    for before, after, each in zip(
+        scan.results(), wider.results(), replace(wider, rows=size * scan.rows)(*merged)
+    ):
+        axis = after.axis or 0
+        each = ops.moveaxis(
+            each.reshape(*each.shape[:axis], size, scan.rows, *each.shape[axis + 1 :]), axis, 0
+        )
+        results.append(each.sum(1) if before.axis is None else each)
+    return results, [True] * len(results)
 
 
 def _body(scan: Scan, flags: Flags, size: int, everything: bool) -> Any:

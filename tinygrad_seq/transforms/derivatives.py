@@ -160,8 +160,7 @@ class _Differentiated(Call):
         """`transform` takes the tensors `before`, and then the graph's inputs."""
         assert self.staged is not None
         inputs = [*before, *self.xs, *[keys[0] for keys in self.staged.keys(1)], *self.consts]
-        graph = self.staged.derived(key, transform, [(each.shape, each.dtype) for each in inputs])
-        return self.staged.evaluate(graph, inputs)
+        return self.staged.run(key, transform, inputs)
 
     def is_differentiable(self, *others: Tensor) -> bool:
         """After a run: whether the results are to be recorded."""

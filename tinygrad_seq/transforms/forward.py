@@ -76,7 +76,7 @@ def transposed(outs: list[Tensor], inputs: list[Tensor], tangents: Tangents) -> 
     seeds = [(out.variable(), u) for out, u in zip(outs, any_grads) if out.is_tracked()]
     moved = {each.variable(): t for each, t in zip(inputs, tangents) if t is not None}
     grads = propagate(seeds, moved, create_graph=True)
-    seeds = [(grad.variable(), moved[variable]) for variable, grad in grads.items()]
+    seeds = [(grads[each].variable(), tangent) for each, tangent in moved.items() if each in grads]
     targets = [u.variable() for u in any_grads]
     found = propagate(seeds, set(targets), create_graph=thread.mode.recording)
     return [found.get(each) for each in targets]

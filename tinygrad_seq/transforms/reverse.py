@@ -25,7 +25,7 @@ from tinygrad_seq.autograd.operation import Operation
 from tinygrad_seq.autograd.tensor import Tensor, wrap
 from tinygrad_seq.ir.graph import Graph, Step, Value, evaluate, is_view_of
 from tinygrad_seq.ir.scan import Axes, Body, Scan
-from tinygrad_seq.ir.symbolic import Symbolic, graph_of, symbol
+from tinygrad_seq.ir.symbolic import Symbolic, symbol, with_row_axes
 from tinygrad_seq.ops.shape import BroadcastTo
 from tinygrad_seq.transforms.symbolic_zeros import GATE, Masked, masked
 
@@ -56,7 +56,7 @@ class BackwardStep(NamedTuple):
 
 
 class _Gradients(Observer):
-    is_tracing = True
+    is_tracing, sees_inside = True, False
 
     def __init__(self, symbolic: Symbolic, consts: list[Value]) -> None:
         self.symbolic, self.consts, self.found = symbolic, set(consts), set[Value]()
@@ -235,32 +235,19 @@ def with_states(scan: Scan) -> Scan:
 
 def _with_a_copy_for_each_row(scan: Scan, inputs: Sequence[Tensor]) -> list[Tensor]:
     """The scan's results. A value that is the same in all rows has another gradient in each."""
-    step, axes = scan.body.step, scan.axes
-    graph = step.graph()
-    lifts_in = [axis is None for axis in axes.xs + axes.state] + [False] * len(step.consts)
-    lifts_out = [axis is None for axis in axes.ys + axes.state] + [False] * len(graph.outputs)
-
-    def lifted(*values: Tensor) -> list[Any]:
-        outputs = evaluate(graph, [v[0] if lifts else v for v, lifts in zip(values, lifts_in)])
-        return [v[None] if lifts else v for v, lifts in zip(outputs, lifts_out)]
-
-    def body() -> Body:
-        types = [((1,) * lifts + v.shape, v.dtype) for v, lifts in zip(graph.inputs, lifts_in)]
-        return Body.of(step.with_graph(graph_of(lifted, types)))
-
-    def repeated(value: Tensor, axis: int) -> Tensor:
-        shape = (*value.shape[:axis], scan.rows, *value.shape[axis:])
-        return ops.broadcast_to(ops.expand_dims(value, axis), shape)
-
-    xs, state, ys = (tuple(axis or 0 for axis in part) for part in (axes.xs, axes.state, axes.ys))
-    places = axes._replace(xs=xs, state=state, ys=ys)
-    every_row = replace(
-        scan, body=scan.body.derived(("lifted", axes), body), axes=places, source=None
-    )
-    pairs = enumerate(zip(inputs, [*lifts_in, False]))
-    results = every_row(*[repeated(v, int(n < len(xs))) if lifts else v for n, (v, lifts) in pairs])
-    pairs = enumerate(zip(results, lifts_out))
-    return [v if not lifts else v[:, 0] if n < len(ys) else v[0] for n, (v, lifts) in pairs]
+    axes, count = scan.axes, len(scan.axes.xs)
+    given = [axis is None for axis in axes.xs + axes.state] + [False] * len(axes.consts)
+    made = [axis is None for axis in axes.ys + axes.state] + [False] * len(axes.sums)
+    inputs = list(inputs)
+    for n in np.flatnonzero(given).tolist():
+        shape, axis = inputs[n].shape, int(n < count)
+        inputs[n] = ops.broadcast_to(
+            ops.expand_dims(inputs[n], axis), (*shape[:axis], scan.rows, *shape[axis:])
+        )
+    results = with_row_axes(scan, given, made)(*inputs)
+    for n in np.flatnonzero(made).tolist():
+        results[n] = results[n][:, 0] if n < len(axes.ys) else results[n][0]
+    return results
 
 
 def without_empty_rows(scan: Scan, grads: list[Any], mask: Any = None) -> list[Any]:

@@ -40,22 +40,17 @@ class Staged:
         """The keys for so many calls."""
         return draw_keys(calls, [each.shape for each in self.traced.keys])
 
-    def derived(self, key: Hashable, transform: Any, types: list[ValueType]) -> Graph:
-        """The graph of `transform` for inputs of these types. `key` tells it from others."""
+    def run(
+        self, key: Hashable, transform: Callable[..., Any], inputs: list[Tensor]
+    ) -> list[Tensor]:
+        """`transform(*inputs)`, which runs only once, on symbols. `key` tells it from others."""
+        types: list[ValueType] = [(each.array.shape, each.array.dtype) for each in inputs]
         if (graph := self._derived.get((key, *types))) is None:
             if len(self._derived) >= MAX_DERIVED:
                 self._derived = {}
             graph = self._derived[key, *types] = pruned(graph_of(transform, types))
-        return graph
-
-    @staticmethod
-    def evaluate(graph: Graph, inputs: list[Tensor]) -> list[Tensor]:
-        """A derived graph's outputs, each in a handle of its own."""
-        outputs = as_tensors(evaluate(graph, inputs))
-        return [
-            ops.copy(t) if value.operation is None else t
-            for t, value in zip(outputs, graph.outputs)
-        ]
+        outputs = zip(as_tensors(evaluate(graph, inputs)), graph.outputs)
+        return [ops.copy(each) if value.operation is None else each for each, value in outputs]
 
 
 class Call:

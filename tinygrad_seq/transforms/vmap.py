@@ -11,7 +11,7 @@ from tinygrad_seq.autograd.tensor import Tensor
 from tinygrad_seq.capture.guards import kinds
 from tinygrad_seq.errors import warn_not_compiled
 from tinygrad_seq.ops.convert import as_leaf
-from tinygrad_seq.transforms.batching import CannotBatch, batched, with_axis
+from tinygrad_seq.transforms.batching import batched, with_axis
 from tinygrad_seq.transforms.staging import Call
 from tinygrad_seq.tree import Structure, describe, flatten, leaves_like, unflatten
 
@@ -78,19 +78,8 @@ def _stacked(call: Call, one: Any, sliced: list[Tensor]) -> tuple[list[Tensor], 
             flags = [n < count for n in range(len(inputs))]
             return with_axis(*batched(staged.graph, inputs, flags, size), size)
 
-        try:
-            types = [((size, *v.shape), v.dtype) for v in staged.graph.inputs[:count]]
-            graph = staged.derived(
-                "vmap", transform, types + [v.type for v in staged.traced.consts]
-            )
-        except CannotBatch as error:
-            call.bail_out = f"{error}.\nTo compile it, make each sequence a slice of its own."
-            if not hasattr(call, "outputs"):
-                call.is_wanted = False
-                call.run(one, first := at(0), flatten(tuple(first))[1])
-        else:
-            results = staged.evaluate(graph, sliced + call.accept().keys(size) + call.consts)
-            return results[: len(staged.traced.outputs)], staged.structure
+        inputs = sliced + call.accept().keys(size) + call.consts
+        return staged.run("vmap", transform, inputs)[: len(staged.traced.outputs)], staged.structure
 
     if call.bail_out:
         warn_not_compiled(
