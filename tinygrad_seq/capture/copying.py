@@ -26,9 +26,9 @@ import numpy as np
 
 from tinygrad_seq.autograd.mode import override
 from tinygrad_seq.autograd.tensor import Tensor
-from tinygrad_seq.capture.allowlist import layout_of
 from tinygrad_seq.capture.bytecode import names_in
 from tinygrad_seq.capture.generators import is_generator, rewind, state_of
+from tinygrad_seq.capture.layouts import layout_of
 from tinygrad_seq.capture.parts import MAPPINGS, WRAPPERS, Found, is_users, native_base, search
 from tinygrad_seq.capture.walk import Walk
 

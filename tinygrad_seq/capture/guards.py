@@ -7,8 +7,10 @@ also hold for a closure that is made afresh, and they keep none of the user's ob
 
 from __future__ import annotations
 
+import bisect
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from itertools import repeat
 from operator import itemgetter
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -22,6 +24,52 @@ _NO_NODE = SimpleNamespace(requires_grad=False, name=None)
 class Read(NamedTuple):
     owner: int  # its position among the objects
     read: Callable[[Any], Iterable[Any]]
+
+
+class Snapshot:
+    """Some reads, and the objects that they gave. An object is known by its position."""
+
+    def __init__(self, root: Any) -> None:
+        self.objects, self.reads = [root], list[Read]()
+        self.labels = [""]  # for each object, the name by which code gets it, if there is one
+        self._starts: list[int] = []  # for each read, the position of its first object
+
+    def read(self, owner: int, read: Callable[[Any], Any], labels: Iterable[str] = ()) -> int:
+        """Add the objects that `read` gives, and return the position of the first."""
+        self.objects += (found := list(read(self.objects[owner])))
+        self._starts.append(first := len(self.labels))
+        self.reads.append(Read(owner, read))
+        self.labels += labels or repeat("", len(found))
+        return first
+
+    def owner(self, position: int) -> int:
+        """The position of the object that another was read from."""
+        return self.reads[bisect.bisect(self._starts, position) - 1].owner
+
+    def change(self) -> tuple[str, str] | None:
+        """What has changed since, in words and by name; or None."""
+        ends = [*self._starts[1:], len(self.objects)]
+        for (owner, read), start, end in zip(self.reads, self._starts, ends):
+            try:
+                now = list(read(self.objects[owner]))
+            except (KeyError, RuntimeError):  # it was deleted, or is being changed
+                return self._described(owner, "")
+            for position, each in zip(range(start, end), now):
+                before = self.objects[position]
+                is_constant = type(each) is type(before) and type(each) in CONSTANTS
+                if each is not before and not (is_constant and repr(each) == repr(before)):
+                    return self._described(owner, self.labels[position])
+            if len(now) > end - start:
+                return self._described(owner, now[-1])
+        return None
+
+    def _described(self, owner: int, name: str) -> tuple[str, str]:
+        if name:
+            return f"`{name}`", name
+        kind = type(self.objects[owner]).__name__.replace("ndarray", "NumPy array")
+        while owner and not self.labels[owner]:
+            owner = self.owner(owner)
+        return f"a {kind}", self.labels[owner]
 
 
 def kinds(tensors: Sequence[Any], sequences: int = 0) -> list[Any]:

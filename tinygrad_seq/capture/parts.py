@@ -24,14 +24,12 @@ import numpy as np
 from tinygrad_seq.autograd.tensor import Tensor
 from tinygrad_seq.capture.allowlist import (
     CONSTANTS,
-    CONTENTS,
     WRITTEN_IN_C,
     Trust,
-    attributes_of,
-    layout_of,
     trust_in,
 )
 from tinygrad_seq.capture.bytecode import names_in
+from tinygrad_seq.capture.layouts import CONTENTS, attributes_of, layout_of
 
 MAPPINGS, COLLECTIONS = (dict, OrderedDict, defaultdict), (list, tuple, deque, set)
 WRAPPERS = (MethodType, BuiltinMethodType, functools.partial, staticmethod, classmethod, property)

@@ -8,159 +8,94 @@ hangs on a cell is thus never looked at, unless the step mentions it. The walk o
 
 from __future__ import annotations
 
-import bisect
 import builtins
 import functools
 import sys
 import weakref
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import repeat
 from operator import attrgetter, itemgetter
-from types import (
-    BuiltinMethodType,
-    CodeType,
-    FunctionType,
-    MemberDescriptorType,
-    MethodType,
-    ModuleType,
-)
+from types import CodeType, FunctionType, MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from tinygrad_seq.autograd.place import is_ours
 from tinygrad_seq.autograd.tensor import Tensor
-from tinygrad_seq.capture import allowlist
-from tinygrad_seq.capture.allowlist import CONSTANTS, REFLECTING, Trust, trust_in
+from tinygrad_seq.capture.allowlist import CONSTANTS, Trust, is_routine, open_bases, trust_in
 from tinygrad_seq.capture.bytecode import Names, Site, names_in
-from tinygrad_seq.capture.guards import Read
+from tinygrad_seq.capture.doubts import Doubt, Suspect, an_object_of, hidden_state, located
+from tinygrad_seq.capture.guards import Snapshot
+from tinygrad_seq.capture.layouts import CONTENTS, MUTABLE, attributes_of, layout_of
+from tinygrad_seq.capture.names import (
+    CONSTRUCTORS,
+    IMPLIED,
+    LISTING,
+    REFLECTING,
+    also_named,
+    effect_of,
+    layer_names,
+)
 
 MAX_OBJECTS = 1_000_000
 _MISSING = object()
-_CONSTRUCTORS = ["__new__", "__init__", "__post_init__"]
+_GIVING_ALL = REFLECTING | LISTING
 
-Space = Callable[[Any], Mapping[str, Any]]  # gives an object's attributes, or a function's globals
-
-
-class Doubt(NamedTuple):
-    """Something with a state that we cannot see. It does no harm unless one of `sites` runs."""
-
-    what: str
-    sites: list[Site]  # none if we cannot tell where it is used
+Members = Callable[[Any], Mapping[str, Any]]  # an object's attributes, or a function's globals
 
 
-class Walk:
+class _Namespace(NamedTuple):
+    """An object whose attributes are read as code is found that names them."""
+
+    owner: int
+    members: Members
+    read: set[str]  # so far
+    is_users: bool = True
+    is_whole: bool = False  # code that we do not read may use any attribute
+
+
+class Walk(Snapshot):
     """What `root` leads to, as it is now. The code may also get instances of `classes`."""
 
     def __init__(self, root: Any, classes: Iterable[type] = ()) -> None:
-        self.objects, self.reads = [root], list[Read]()
+        super().__init__(root)
         self.alike: set[int] = set()  # positions where another object of the class may do
+        self.attributes: set[int] = set()  # the positions of those
         self.tensors: list[Tensor] = []
         self.codes: dict[CodeType, Names] = {}  # the user's, outermost first
-        self.names, self.doubts = set(allowlist.IMPLIED), list[Doubt]()
-        self._labels = [""]  # for each object, the name by which code gets it, if there is one
-        self._starts: list[int] = []  # for each read, the position of its first object
-        self.users_names, self._layers_use = set[str](), set[str]()
-        self._strings: set[str] = set()
+        self.doubts: list[Doubt] = []
+        # The attributes that any code names; and those that the user's does, and that of `nn`.
+        self.names, self.users_names, self.layers_names = set(IMPLIED), set[str](), set[str]()
+        self._strings: set[str] = set()  # which are names too, if code reflects
         self._reflects = False
-        self._suspects: list[tuple[str, int]] = []
-        # Objects that do nothing until code names one of their members.
-        self._passive: list[tuple[str, set[str], int]] = []
-        self._whole: set[int] = set()  # the positions of objects whose attributes all count
-        self._attributes: set[int] = set()  # positions
-        # Objects with attributes: each with the names read so far, and whether it is the user's.
-        self._spaces: list[tuple[int, Space, set[str], bool]] = []
-        self._seen: dict[int, int] = {}
-        self._given: dict[int, int] = {}
+        self._suspects: list[Suspect] = []
+        self._namespaces: list[_Namespace] = []
+        self._seen: dict[int, int] = {}  # positions by id
+        self._given: dict[int, int] = {}  # the same, for what no read leads to
         self._skipped: set[int] = set()  # such as a module that only leads on to a member
-        for kind in (Tensor, *classes):
-            self._class(kind)
         try:
+            for kind in (Tensor, *classes):
+                self._class(kind)
             self._visit_all()
         except (RuntimeError, KeyError):
             self.doubts.append(Doubt("an object that another thread is changing", []))
-        self._places = defaultdict(list)
-        for position, each in enumerate(self.objects if self._suspects or self._passive else ()):
-            self._places[id(each)].append(position)
-        for what, position in self._suspects:
-            self.doubts.append(Doubt(what, self._sites_of(position, set()) or []))
-        for what, members, position in self._passive:
-            uses = [site for name in members | REFLECTING for site in self.sites(name)]
-            if uses:
-                self.doubts.append(Doubt(what, self._sites_of(position, set()) or uses))
-        for name in (self.users_names & {"array", "node"}).difference(
-            self._labels
-        ):  # a tensor's own
-            self.doubts.append(Doubt(f"`.{name}`", self.sites(name)))
+        if self._suspects:
+            self.doubts += located(self._suspects, self)
+        for name in (self.users_names & {"array", "node"}).difference(self.labels):
+            self.doubts.append(Doubt(f"`.{name}`", self.sites(name)))  # a tensor's own
 
-    def _sites_of(self, position: int, done: set[int]) -> list[Site] | None:
-        """Where code can get the object at a position. None if we cannot tell."""
-        label = self._labels[position]
-        sites = self.sites(label)
-        if position in self._attributes:
-            sites += [site for name in REFLECTING for site in self.sites(name)]
-            sites *= label not in self._layers_use | allowlist.IMPLIED
-        if sites or position == 0:
-            return sites or None
-        # It has no name, or is used without one. But code must first get what holds it.
-        holder = self.objects[self._owner(position)]
-        if type(holder) is FunctionType and holder.__code__ in self.codes:
-            return [
-                site for each in names_in(holder.__code__).sites.values() for site in each
-            ] or None
-        if id(holder) not in done:
-            done.add(id(holder))
-            for place in self._places[id(holder)]:
-                if (more := self._sites_of(place, done)) is None:
-                    return None
-                sites += more
-        return sites
-
-    def _owner(self, position: int) -> int:
-        return self.reads[bisect.bisect(self._starts, position) - 1].owner
-
-    def sites(self, name: str) -> list[Site]:
-        """Where the user's code mentions a name."""
-        return [site for names in self.codes.values() for site in names.sites.get(name, ())]
+    def sites(self, *names: str) -> list[Site]:
+        """Where the user's code mentions any of some names."""
+        return [
+            site for each in self.codes.values() for n in names for site in each.sites.get(n, ())
+        ]
 
     def possible_effect(self) -> str | None:
         """What somebody might notice if a `Function` ran again. Its attributes are a copy's."""
         if self.doubts:
             return f"uses {self.doubts[0].what}"
-        for code, names in self.codes.items():
-            is_own = code.co_name in ("forward", "backward")
-            if "stores" in names.notes or ("stores on self" in names.notes and not is_own):
-                return "assigns to an attribute, an item or a global"
-        is_exposed = any(issubclass(type(each), allowlist.MUTABLE) for each in self.objects)
-        if is_exposed and (methods := allowlist.MUTATING & (self.users_names | self._strings)):
-            return f"uses `{min(methods)}`"
-        return None
-
-    def change(self) -> tuple[str, str] | None:
-        """What has changed since the walk, in words and by name; or None."""
-        ends = [*self._starts[1:], len(self.objects)]
-        for (owner, read), start, end in zip(self.reads, self._starts, ends):
-            try:
-                now = list(read(self.objects[owner]))
-            except (KeyError, RuntimeError):  # it was deleted, or is being changed
-                return self._described(owner, "")
-            for position, each in zip(range(start, end), now):
-                before = self.objects[position]
-                is_constant = type(each) is type(before) and type(each) in CONSTANTS
-                if each is not before and not (is_constant and repr(each) == repr(before)):
-                    return self._described(owner, self._labels[position])
-            if len(now) > end - start:
-                return self._described(owner, now[-1])
-        return None
-
-    def _described(self, owner: int, name: str) -> tuple[str, str]:
-        if name:
-            return f"`{name}`", name
-        kind = type(self.objects[owner]).__name__.replace("ndarray", "NumPy array")
-        while owner and not self._labels[owner]:
-            owner = self._owner(owner)
-        return f"a {kind}", self._labels[owner]
+        reaches_containers = any(issubclass(type(each), MUTABLE) for each in self.objects)
+        return next(
+            filter(None, (effect_of(code, reaches_containers) for code in self.codes)), None
+        )
 
     def _visit_all(self) -> None:
         done = 0
@@ -170,75 +105,8 @@ class Walk:
                 return
             self._visit(done)
             done += 1
-        for owner, space, found, is_users in self._spaces:
-            self._read(owner, self._added(self.objects[owner], space, found, is_users))
-
-    def _added(self, owner: Any, space: Space, found: set[str], is_users: bool) -> Any:
-        """A read that gives nothing, until an attribute appears that the code might find."""
-        if not is_users and isinstance(owner, type):
-            members = vars(owner).values()
-            before = list(members)
-            return lambda kind: () if list(members) == before else (kind.__name__,)
-        if self._reflects and is_users:
-            return lambda each: [n for n in space(each).keys() - found if n[:2] != "__"]
-        absent = self.names - found
-        return lambda each: absent.intersection(space(each))
-
-    def _follow_names(self) -> bool:
-        """Read the attributes that have been named since. Return whether there were any."""
-        before = len(self.objects)
-        if self._reflects:
-            self.names |= self._strings
-        for owner, space, found, is_users in self._spaces:
-            present = list(space(self.objects[owner]))
-            if self._reflects and is_users:
-                self.names.update(name for name in present if not str(name).startswith("__"))
-            names = {n for n in present if n[:2] != "__"} if owner in self._whole else self.names
-            if named := [name for name in present if name in names and name not in found]:
-                found.update(named)
-                if not is_users:
-                    named = [n for n in named if not self._is_ours(self.objects[owner], n)]
-                first = self._look_up(owner, space, named) if named else 0
-                self._attributes.update(range(first, first + len(named)))
-        return len(self.objects) > before
-
-    def _is_ours(self, owner: Any, name: str) -> bool:
-        """Whether a member of a library's module, or of our class, needs no guard of its own."""
-        if not isinstance(owner, type):
-            return name.startswith("__")
-        member = vars(owner)[name]
-        function = member.fget if type(member) is property else member
-        if type(function) is not FunctionType or trust_in(function) is Trust.USER:
-            return type(member) is MemberDescriptorType
-        self._layer(function)
-        return function.__globals__["__name__"].startswith("tinygrad_seq.")
-
-    def _layer(self, function: FunctionType) -> None:
-        if trust_in(function) is Trust.LAYER:
-            self._layers_use |= _layer_names(function)
-            self.names |= self._layers_use
-
-    def _read(self, owner: int, read: Callable[[Any], Any], labels: Iterable[str] = ()) -> int:
-        """Add the objects that `read` gives, and return the position of the first."""
-        self._starts.append(first := len(self.objects))
-        self.reads.append(Read(owner, read))
-        self.objects += read(self.objects[owner])
-        self._labels += labels or repeat("", len(self.objects) - first)
-        return first
-
-    def _look_up(self, owner: int, space: Space, names: list[str]) -> int:
-        if len(names) > 1 and space(self.objects[owner]).keys() >= set(names):
-            get = itemgetter(*names)  # which is quicker
-            return self._read(owner, lambda each: get(space(each)), names)
-        return self._read(owner, lambda each: map(space(each).get, names, repeat(_MISSING)), names)
-
-    def _position_of(self, each: Any) -> int:
-        """Add a class or a module that no read leads to."""
-        if id(each) not in self._given:
-            reference = weakref.ref(each)
-            self._given[id(each)] = self._read(0, lambda root: (reference(),))
-            self._skipped.add(self._given[id(each)])
-        return self._given[id(each)]
+        for namespace in self._namespaces:
+            self.read(namespace.owner, self._additions(namespace))
 
     def _visit(self, position: int) -> None:
         each = self.objects[position]
@@ -248,55 +116,115 @@ class Walk:
                 self._strings.add(each)
         elif issubclass(kind, getattr(sys.modules.get("logging"), "Logger", ())):
             self._logger(position)
-        elif what := _hidden_state(each):
-            self._suspects.append((what, position))
+        elif what := hidden_state(each):
+            self._suspects.append(Suspect(what, position))
         elif (first := self._seen.setdefault(id(each), position)) != position:
             if first in self.alike:
                 self.alike.add(position)
         elif kind is FunctionType:
             self._function(position, each)
         elif issubclass(kind, ModuleType):
-            self._spaces.append((position, vars, set(), trust_in(each) is Trust.USER))
+            self._namespaces.append(_Namespace(position, vars, set(), trust_in(each) is Trust.USER))
         elif issubclass(kind, type):  # the code may make an instance
+            self._reflects |= each.__name__ in REFLECTING
+            self._class(kind)
             for base in self._class(each):
                 if trust_in(base) is Trust.USER:
-                    self._look_up(self._position_of(base), vars, _CONSTRUCTORS)
-        elif not (allowlist.is_routine(each) or allowlist.layout_of(kind).is_fixed):
+                    self._look_up(self._position_of(base), vars, CONSTRUCTORS)
+        elif is_routine(each):
+            self._reflects |= each.__name__ in REFLECTING
+        elif not layout_of(kind).is_fixed:
             self._instance(position, each)
+
+    # Objects
+
+    def _instance(self, position: int, instance: Any) -> None:
+        kind: type = type(instance)
+        self._class(kind)
+        if issubclass(kind, Tensor):
+            self.alike.add(position)
+            self.tensors.append(instance)
+            if kind.__dictoffset__:
+                self._namespaces.append(_Namespace(position, vars, set()))
+            return
+        layout = layout_of(kind)
+        if layout.members or layout.is_hidden:
+            own = getattr(instance, "__dict__", ()) if layout.is_hidden else ()
+            self._suspects.append(Suspect(an_object_of(kind), position, layout.members.union(own)))
+        if layout.is_hidden:
+            self.alike.add(position)
+            if kind.__hash__ not in (None, object.__hash__):  # a value, such as a path or a date
+                self.read(position, lambda each: (hash(each),))
+            return
+        if layout.contents or not kind.__weakrefoffset__ or trust_in(kind) is Trust.PURE:
+            self.alike.add(position)
+        else:  # pictures name a module by its instance, so another like it will not do
+            self._skipped.add(self.read(position, lambda each: (type(each),)))
+        if layout.contents:
+            self.read(position, layout.contents)
+        if kind is classmethod:
+            self.names.update(CONSTRUCTORS)
+        if layout.slots or (kind.__dictoffset__ and kind not in CONTENTS):
+            members = attributes_of if layout.slots else vars
+            self._namespaces.append(
+                _Namespace(position, members, set(), True, layout.has_unread_methods)
+            )
+
+    def _class(self, kind: type) -> list[type]:
+        bases = open_bases(kind)
+        for base in bases:
+            if id(base) not in self._given:
+                is_users = trust_in(base) is Trust.USER
+                self._namespaces.append(_Namespace(self._position_of(base), vars, set(), is_users))
+        return bases
+
+    def _position_of(self, each: Any) -> int:
+        """Add a class or a module that no read leads to."""
+        if id(each) not in self._given:
+            reference = weakref.ref(each)
+            self._given[id(each)] = self.read(0, lambda root: (reference(),))
+            self._skipped.add(self._given[id(each)])
+        return self._given[id(each)]
 
     def _logger(self, position: int) -> None:
         """A message at a level that is switched off does no harm."""
-        logging = sys.modules["logging"]
-        self._read(position, lambda logger: map(logger.isEnabledFor, range(10, 60, 10)))
-        sites = names_in(logging.Logger._log.__code__).sites["handle"]
+        self.read(position, lambda logger: map(logger.isEnabledFor, range(10, 60, 10)))
+        sites = names_in(sys.modules["logging"].Logger._log.__code__).sites["handle"]
         self.doubts.append(Doubt("logging", sites))
+
+    # Code
 
     def _function(self, position: int, function: FunctionType) -> None:
         code, trust = function.__code__, trust_in(function)
-        self._layer(function)
+        if trust is Trust.LAYER:
+            self._layer(function)
         if trust is not Trust.USER and not code.co_freevars:
             return
         self.alike.add(position)
-        self._read(position, attrgetter("__code__", "__defaults__", "__kwdefaults__"))
-        first = self._read(position, _closure, code.co_freevars) if code.co_freevars else 0
-        starts = {("variable", name): first + n for n, name in enumerate(code.co_freevars)}
+        self.read(position, attrgetter("__code__", "__defaults__", "__kwdefaults__"))
+        first = self.read(position, _closure, code.co_freevars) if code.co_freevars else 0
+        starts = {("variable", name): n for n, name in enumerate(code.co_freevars, first)}
         self._skipped.add(starts.get(("variable", "__class__"), -1))  # it only serves `super()`
-        if trust is not Trust.USER:
-            return
-        self._spaces.append((position, vars, set(), True))
+        if trust is Trust.USER:
+            self._namespaces.append(_Namespace(position, vars, set()))
+            self._code(position, function, starts)
+
+    def _code(self, position: int, function: FunctionType, starts: dict[Any, int]) -> None:
+        """Follow what the user's function names. `starts` has the positions of its variables."""
+        code = function.__code__
         names = self.codes[code] = names_in(code)
         used = list(dict.fromkeys(name for place, name, *_ in names.paths if place == "global"))
         builtin = [name for name in used if name not in function.__globals__]
-        for owner, space, part in (
-            (position, attrgetter("__globals__"), used),
-            (self._position_of(builtins) if builtin else 0, vars, builtin),
-        ):
-            first = self._look_up(owner, space, part) if part else 0
-            starts |= {("global", name): first + n for n, name in enumerate(part)}
+        if used:
+            first = self._look_up(position, attrgetter("__globals__"), used)
+            starts |= {("global", name): n for n, name in enumerate(used, first)}
+        if builtin:
+            first = self._look_up(self._position_of(builtins), vars, builtin)
+            starts |= {("global", name): n for n, name in enumerate(builtin, first)}
         named, paths = set(names.attributes), dict[int, list[list[str]]]()
         for place, name, *rest in names.paths:
             if place == "import":
-                self._read(0, functools.partial(_imported, name), [name])
+                self.read(0, functools.partial(_imported, name), [name])
             elif (place, name) in starts:
                 paths.setdefault(starts[place, name], []).append(rest)
             else:
@@ -304,9 +232,11 @@ class Walk:
         for start, rests in paths.items():
             self._follow(start, rests, named)
         self.names |= named - {"__init__"} | {f"__{name}__" for name in builtin}  # as `repr` has
-        self.users_names |= set() if is_ours(code.co_filename) else named
+        if not is_ours(code.co_filename):
+            self.users_names |= named
+            self.names.update(also_named(code, named))
         self._strings |= names.strings
-        self._reflects |= not REFLECTING.isdisjoint([*named, *builtin])
+        self._reflects |= not _GIVING_ALL.isdisjoint(named)
 
     def _follow(self, position: int, paths: list[list[str]], named: set[str]) -> None:
         """Go through the modules that `paths` start with. The rest of their names are `named`."""
@@ -317,7 +247,7 @@ class Walk:
             for head in heads:
                 if head not in vars(each) and not _is_loaded_lazily(each, head):
                     self.doubts.append(Doubt(f"`{head}`", self.sites(head)))
-            named |= REFLECTING.intersection(heads)
+            named |= _GIVING_ALL.intersection(heads)
             for n, head in enumerate(heads, self._look_up(position, vars, heads)):
                 self._follow(n, [path[1:] for path in paths if path[0] == head], named)
             return
@@ -326,65 +256,72 @@ class Walk:
         if is_class and all(path and not path[0].startswith("__") for path in paths):
             self._skipped.add(position)  # as in `Base.forward(self, x, h)`, which makes no instance
             self._class(each)
+            self._class(type(each))
 
-    def _instance(self, position: int, instance: Any) -> None:
-        kind: type = type(instance)
-        self._class(kind)
-        if issubclass(kind, Tensor):
-            self.alike.add(position)
-            self.tensors.append(instance)
-            return
-        layout = allowlist.layout_of(kind)
-        if layout.members or layout.is_hidden:
-            own = getattr(instance, "__dict__", ()) if layout.is_hidden else ()
-            self._passive.append((_an_object_of(kind), layout.members.union(own), position))
-        if layout.is_hidden:
-            self.alike.add(position)
-            return
-        if layout.contents or not kind.__weakrefoffset__ or trust_in(kind) is Trust.PURE:
-            self.alike.add(position)
-        else:  # pictures name a module by its instance, so another like it will not do
-            self._skipped.add(self._read(position, lambda each: (type(each),)))
-        if layout.contents:
-            self._read(position, layout.contents)
-        if layout.slots or (kind.__dictoffset__ and kind not in allowlist.CONTENTS):
-            space = allowlist.attributes_of if layout.slots else vars
-            self._spaces.append((position, space, set(), True))
-            if layout.has_unread_methods:
-                self._whole.add(position)
+    def _layer(self, function: FunctionType) -> None:
+        self.layers_names |= (names := layer_names(function))
+        self.names |= names
 
-    def _class(self, kind: type) -> list[type]:
-        bases = allowlist.open_bases(kind)
-        for base in bases:
-            if id(base) not in self._given:
-                is_users = trust_in(base) is Trust.USER
-                self._spaces.append((self._position_of(base), vars, set(), is_users))
-        return bases
+    # Attributes
 
+    def _look_up(self, owner: int, members: Members, names: list[str]) -> int:
+        if len(names) > 1 and members(self.objects[owner]).keys() >= set(names):
+            get = itemgetter(*names)  # which is quicker
+            return self.read(owner, lambda each: get(members(each)), names)
+        return self.read(owner, lambda each: map(members(each).get, names, repeat(_MISSING)), names)
 
-def _hidden_state(each: Any) -> str | None:
-    """What to call an object, if any use of it may meet a state that we cannot see."""
-    kind = type(each)
-    if allowlist.is_routine(each):
-        return f"`{each.__name__}`" if trust_in(each) in (Trust.NONE, Trust.FOREIGN) else None
-    if kind in (MethodType, BuiltinMethodType):
-        owner = each.__self__ if isinstance(each.__self__, type) else type(each.__self__)
-        return f"`{each.__name__}`" if allowlist.layout_of(owner).is_hidden else None
-    if issubclass(kind, np.ndarray) and each.nbytes > allowlist.MAX_ARRAY_BYTES:
-        return "a NumPy array that is too large to watch"
-    return _an_object_of(kind) if allowlist.layout_of(kind).is_active else None
+    def _follow_names(self) -> bool:
+        """Read the attributes that have been named since. Return whether there were any."""
+        before = len(self.objects), len(self.names)
+        if self._reflects:
+            self.names |= self._strings
+        for owner, members, read, is_users, is_whole in self._namespaces:
+            present = list(members(self.objects[owner]))
+            names = self.names
+            if is_whole or (self._reflects and is_users):
+                public = {name for name in present if not str(name).startswith("__")}
+                self.names |= public if self._reflects else set()
+                names = names | public
+            if named := [name for name in present if name in names and name not in read]:
+                read.update(named)
+                if not is_users:
+                    named = [n for n in named if not self._is_ours(self.objects[owner], n)]
+                first = self._look_up(owner, members, named) if named else 0
+                self.attributes.update(range(first, first + len(named)))
+        if len(self.objects) == before[0] and len(self.names) > before[1]:
+            return self._follow_names()
+        return len(self.objects) > before[0]
 
+    def _is_ours(self, owner: Any, name: str) -> bool:
+        """Whether a member of a library's module, or of our class, needs no guard of its own."""
+        if not isinstance(owner, type):
+            return name.startswith("__")
+        member = vars(owner)[name]
+        function = member.fget if type(member) is property else member
+        if type(function) is not FunctionType or (trust := trust_in(function)) is Trust.USER:
+            return type(member) is MemberDescriptorType
+        if trust is Trust.LAYER:
+            self._layer(function)
+        return function.__globals__["__name__"].startswith("tinygrad_seq.")
 
-def _an_object_of(kind: type) -> str:
-    name = f"{str(kind.__module__).partition('.')[0]}.{kind.__name__}".removeprefix("builtins.")
-    return f"an object of the class `{name}`"
+    def _additions(self, namespace: _Namespace) -> Callable[[Any], Any]:
+        """A read that gives nothing, until an attribute appears that the code might find."""
+        owner, members, read, is_users, _ = namespace
+        if not is_users and isinstance(self.objects[owner], type):
+            now = vars(self.objects[owner]).values()
+            before = list(now)
+            return lambda kind: () if list(now) == before else (kind.__name__,)
+        if self._reflects and is_users:
+            return lambda each: [n for n in members(each).keys() - read if n[:2] != "__"]
+        absent = self.names - read
+        return lambda each: absent.intersection(members(each))
 
 
 def _is_loaded_lazily(module: ModuleType, name: str) -> bool:
     """Load a library's member that is not there yet. Return whether it is harmless."""
     if trust_in(module) is not Trust.PURE:
         return False
-    return hasattr(module, name) and not _hidden_state(getattr(module, name))
+    return hasattr(module, name) and not hidden_state(getattr(module, name))
 
 
 def _imported(name: str, root: Any) -> tuple[ModuleType]:
@@ -397,20 +334,3 @@ def _closure(function: FunctionType) -> Iterator[Any]:
             yield cell.cell_contents
         except ValueError:  # not yet assigned
             yield _MISSING
-
-
-_names_of_layers: dict[CodeType, set[str]] = {}
-
-
-def _layer_names(function: FunctionType) -> set[str]:
-    """The attributes that a function of `nn` may lead to."""
-    if function.__code__ not in _names_of_layers:
-        functions, found = [function], set[str]()
-        for each in functions:  # which grows meanwhile, by the helpers that they call
-            names = names_in(each.__code__)
-            found.update(names.attributes, *[path[2:] for path in names.paths])
-            for helper in [each.__globals__.get(path[1]) for path in names.paths]:
-                if type(helper) is FunctionType and trust_in(helper) is Trust.LAYER:
-                    functions += [helper] * (helper not in functions)
-        _names_of_layers[function.__code__] = {n for n in found if not n.startswith("__")}
-    return _names_of_layers[function.__code__]
