@@ -232,7 +232,9 @@ def test_a_draw_is_written_once_and_nothing_of_the_users_changes():
     np.testing.assert_equal(weights(cell), before)
 
 
-@pytest.mark.parametrize("name", [*HOSTILE, r"$\href{javascript:x}{y}$", "a_{b}^c & 5% \\", "忘れ"])
+@pytest.mark.parametrize(
+    "name", [*HOSTILE, r"$\href{javascript:x}{y}$", "a_{b}^c & 5% \\", "忘れ", ""]
+)
 def test_a_name_stays_text(name):
     latex = viz.equations(Formula(lambda m, a, h: (a + h).named(name)), X, backward=True).latex()
     ours = "begin end mathrm text backslash wedge delta top mathrel"

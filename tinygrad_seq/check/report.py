@@ -199,7 +199,8 @@ def _cause_as_html(cause: Cause) -> str:
     markup = f"<p><b>Cause:</b> <code>{place}</code><br>{text}</p>"
     if cause.rule:
         place, source = html.escape(cause.rule.place), html.escape(cause.rule.text)
-        markup += f"<p>The rule is at <code>{place}</code></p><pre>{source}</pre>"
+        markup += f"<p>The rule is at <code>{place}</code></p>"
+        markup += f'<pre style="margin:0 2em 1em">{source}</pre>'
     return markup
 
 

@@ -72,7 +72,7 @@ class Transcriber(Observer):
         self.known[out.variable()] = expression
 
     def on_named(self, tensor: Tensor, name: str) -> None:
-        expression = self.of(tensor)
+        expression, name = self.of(tensor), name or "u"
         if not expression.operands or self.names.get(expression, name) != name:
             expression = Expression("identity", tensor.array, [expression])
             self.known[tensor.variable()] = expression

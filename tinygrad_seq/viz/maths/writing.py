@@ -61,7 +61,8 @@ def named(symbol: Symbol) -> Written:
 
 
 def listed(parts: Sequence[Written]) -> Written:
-    return Written(", ".join(p.text for p in parts), r",\ ".join(p.latex for p in parts))
+    # Without the braces, a leading minus would be spaced as a subtraction.
+    return Written(", ".join(p.text for p in parts), r",\ ".join(f"{{{p.latex}}}" for p in parts))
 
 
 def side_by_side(parts: Sequence[Written]) -> Written:
@@ -110,7 +111,7 @@ def _call(e: Expression, operands: list[Written]) -> Written:
     for name, value in settings.items():
         if value is not False:
             options["axis" if name == "axes" else name] = _setting(value)
-    keywords = [_form("{}={}", "{}{=}{}", ATOM, word(k), v) for k, v in options.items()]
+    keywords = [_form("{}={}", "{}{=}{{}}", ATOM, word(k), v) for k, v in options.items()]
     return called(function, operands[:positional] + keywords)
 
 
