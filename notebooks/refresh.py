@@ -18,10 +18,15 @@ def execute(path: Path) -> nbformat.NotebookNode:
     notebook = nbformat.read(path, as_version=4)
     NotebookClient(notebook, timeout=300, record_timing=False, coalesce_streams=True).execute()
     for cell in notebook.cells:
-        for output in cell.get("outputs", []):
-            if output.get("name") == "stderr":
-                raise RuntimeError(f"{path.name} warned:\n{output.text}\nin:\n{cell.source}")
+        require_no_warnings(cell)
     return notebook
+
+
+def require_no_warnings(cell: nbformat.NotebookNode) -> None:
+    """Raise if a cell that has run wrote to standard error."""
+    for output in cell.get("outputs", []):
+        if output.get("name") == "stderr":
+            raise RuntimeError(f"a cell warned:\n{output.text}\nin:\n{cell.source}")
 
 
 def refresh(path: Path) -> None:

@@ -1,6 +1,6 @@
-"""The course runs cleanly, its stored outputs are fit to publish, and it works in JupyterLab.
+"""The course runs cleanly, survives its exercises, is fit to publish, and works in JupyterLab.
 
-The notebooks assert their own claims, so running them checks those too.
+course/claims.py holds what the notebooks claim, and course/exercises.py solves each exercise.
 """
 
 import json
@@ -9,13 +9,14 @@ import re
 import secrets
 import shutil
 import subprocess
+import symtable
 import sys
 import time
-from pathlib import Path
 
 import pytest
 
-FOLDER = Path(__file__).parent.parent / "notebooks"
+from tests.course.exercises import EXERCISES, FOLDER
+
 each_notebook = pytest.mark.parametrize(
     "path", sorted(FOLDER.glob("*.ipynb")), ids=lambda path: path.stem
 )
@@ -34,12 +35,47 @@ def sections_without_a_picture(cells):
     return [heading for heading, found in pictured.items() if not found]
 
 
+def sources_of(path, kind):
+    cells = json.loads(path.read_text(encoding="utf-8"))["cells"]
+    return ["".join(cell["source"]) for cell in cells if cell["cell_type"] == kind]
+
+
+def text_of(path, kind):
+    return "\n".join(sources_of(path, kind))
+
+
+def globals_read(table):
+    own = {each.get_name() for each in table.get_symbols() if each.is_global()}
+    return own.union(*map(globals_read, table.get_children()))
+
+
+@each_notebook
+def test_no_later_cell_replaces_what_a_cell_reads_so_any_can_run_again(path):
+    replaced_later = set()
+    for source in reversed(sources_of(path, "code")):
+        table = symtable.symtable(source, path.name, "exec")
+        assigned = {each.get_name() for each in table.get_symbols() if each.is_assigned()}
+        assert (globals_read(table) - assigned) & replaced_later == set(), source
+        replaced_later |= assigned
+
+
 @pytest.mark.slow
 @each_notebook
-def test_it_runs_without_an_error_or_a_warning(path):
-    from notebooks.refresh import execute
+def test_its_claims_hold_and_it_survives_its_exercises(path):
+    from tests.course.student import studying
 
-    assert sections_without_a_picture(execute(path).cells) == ["Exercises"]
+    number = int(path.name[0])
+    with studying(number) as student:
+        assert sections_without_a_picture(student.cells) == ["Exercises"]
+        for position in range(len(EXERCISES[number])):
+            student.do_exercise(position)
+
+
+@each_notebook
+def test_it_holds_no_asserts_and_each_exercise_has_a_solution(path):
+    assert "assert" not in text_of(path, "code")
+    listed = re.findall(r"^\d+\. ", text_of(path, "markdown").partition("## Exercises")[2], re.M)
+    assert len(listed) == len(EXERCISES[int(path.name[0])]) > 0
 
 
 @pytest.mark.slow
@@ -74,19 +110,16 @@ def test_the_stored_outputs_are_fit_to_publish(path):
 
 
 @each_notebook
-def test_its_links_lead_somewhere(path):
-    cells = json.loads(path.read_text(encoding="utf-8"))["cells"]
-    prose = "".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "markdown")
-    links = re.findall(r"\]\((.*?)\)", prose)
-    assert links
-    assert [link for link in links if not (FOLDER / link).exists()] == []
+def test_its_links_stay_in_the_folder_that_jupyterlab_serves(path):
+    links = set(re.findall(r"\]\((.*?)\)", text_of(path, "markdown")))
+    assert links and links <= {each.name for each in FOLDER.iterdir()}
 
 
 @pytest.fixture
 def lab(tmp_path):
-    """A JupyterLab on loopback, with a copy of notebook 1. Gives that notebook's address."""
-    name, token = "1_scalars.ipynb", secrets.token_hex()
-    shutil.copy(FOLDER / name, tmp_path)
+    """A JupyterLab on loopback, with a copy of the course. Gives each notebook's address."""
+    token = secrets.token_hex()
+    shutil.copytree(FOLDER, tmp_path, dirs_exist_ok=True)
     settings = {
         f"JUPYTER_{kind}_DIR": str(tmp_path / kind) for kind in ("CONFIG", "DATA", "RUNTIME")
     }
@@ -113,7 +146,7 @@ def lab(tmp_path):
                 time.sleep(0.1)
             (description,) = (tmp_path / "RUNTIME").glob("jpserver-*.json")
             port = json.loads(description.read_text())["port"]
-            yield f"http://127.0.0.1:{port}/lab/tree/{name}?token={token}"
+            yield lambda name: f"http://127.0.0.1:{port}/lab/tree/{name}?token={token}"
         finally:
             server.terminate()
 
@@ -126,7 +159,7 @@ def test_a_student_steps_through_a_picture_in_jupyterlab(lab):
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         page = browser.new_page(viewport={"width": 1400, "height": 9000})  # every cell in view
-        page.goto(lab)
+        page.goto(lab("1_scalars.ipynb"))
 
         # JupyterLab runs no script from a notebook that it did not execute, so the stills show.
         stills = page.locator(".jp-OutputArea img[alt^='The graph of']:visible")
@@ -155,3 +188,19 @@ def test_a_student_steps_through_a_picture_in_jupyterlab(lab):
         page.keyboard.press("End")
         expect(walk.locator(".tgs-panel")).to_contain_text(re.compile(r"\b12\b"))  # w.grad
         expect(other.get_by_role("slider")).to_have_value("0")
+
+
+@pytest.mark.browser
+def test_the_equations_are_typeset_and_the_last_link_opens_in_jupyterlab(lab):
+    from playwright.sync_api import expect, sync_playwright
+
+    patience = {"timeout": 120_000}
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        page = browser.new_page(viewport={"width": 1400, "height": 12000})  # every cell in view
+        page.goto(lab("7_your_own_cell.ipynb"))
+        expect(page.locator(".jp-RenderedLatex mjx-mfrac")).to_be_visible(**patience)
+        expect(page.locator("mjx-merror")).to_have_count(0)
+
+        page.get_by_role("link", name="8. Forecasting").click(**patience)
+        expect(page.get_by_role("heading", name="8. Forecasting")).to_be_visible(**patience)

@@ -35,8 +35,7 @@ def test_an_output_starts_on_its_own_and_takes_only_its_own_keys(lab, tmp_path):
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         page = browser.new_page(viewport={"width": 1280, "height": 1100})
-        address, _, token = lab.partition("?")
-        page.goto(f"{address.rpartition('/')[0]}/untrusted.ipynb?{token}")
+        page.goto(lab("untrusted.ipynb"))
         expect(page.locator("img[alt^='The graph of']")).to_be_visible(**patience)
 
         page.evaluate("""async () => {
