@@ -6,7 +6,7 @@ import pytest
 import tinygrad_seq as ts
 from tests.cells.examples import each_cell, inputs, scrambled
 from tests.viz.reading import GRAPHS, SVG, GatedCell, Told, groups, leaf, loss_of, sequence
-from tinygrad_seq import nn, viz
+from tinygrad_seq import cells, nn, viz
 
 
 def labels(picture, *classes):
@@ -55,6 +55,12 @@ def test_every_cell_keeps_its_gradients(kind):
 def test_folded_padded_and_reversed_steps_keep_their_gradients(compile, options):
     cell = GatedCell(3, 4)
     require_the_same_gradients(loss_of(nn.Recurrent(cell), 9, compile=compile, **options), cell)
+
+
+@pytest.mark.parametrize("detail", ["operations", "gates"])
+def test_a_users_function_keeps_its_square_in_a_padded_loop(detail):
+    loss = loss_of(nn.Recurrent(cells.LIFCell(3, 4)), 3, lengths=[3, 1], compile=True)
+    assert labels(viz.draw(loss, detail=detail), "function").count("Spike") == 3
 
 
 @pytest.mark.parametrize("name", GRAPHS)

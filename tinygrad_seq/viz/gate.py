@@ -11,10 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from tinygrad_seq.autograd.function import UserOperation
 from tinygrad_seq.autograd.gradients import grad
 from tinygrad_seq.autograd.mode import override
 from tinygrad_seq.autograd.nodes import FunctionNode, Variable
-from tinygrad_seq.autograd.operation import Keeps, Operation, Shape, apply
+from tinygrad_seq.autograd.operation import Operation, Shape, apply
 from tinygrad_seq.autograd.tensor import wrap
 from tinygrad_seq.viz.markup import shortened, text_width
 from tinygrad_seq.viz.maths.blocks import columns_of, move_cuts_inward
@@ -33,8 +34,10 @@ DEEPEST_CAPTION = 5  # operations within operations
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Gate(Operation):
+class Gate(UserOperation):
     """A little program, whose values are numbered: inputs, then numbers, then results.
+
+    The engine cannot see into it, and so treats it as it does a user's function.
 
     Attributes:
         inputs: the shape and dtype of each.
@@ -48,7 +51,6 @@ class Gate(Operation):
     program: tuple[tuple[Operation, tuple[int, ...]], ...]
 
     name = "gate"
-    keeps = Keeps.INPUTS
 
     def run(self, values: list[Any], step: Callable[[Operation, list[Any]], Any]) -> Any:
         """The result of the program, given its inputs and numbers, and a way to take a step."""

@@ -99,7 +99,7 @@ class Replay(Observer):
             self._show_initial_state(node, node.operation, inputs)
         if isinstance(node.operation, Compound):
             results = node.operation.expand(*inputs)
-        elif isinstance(node.operation, UserOperation):
+        elif type(node.operation) is UserOperation:
             results = [self._recall(node, inputs, outputs[0])]
         else:
             results = [apply(node.operation, inputs)]

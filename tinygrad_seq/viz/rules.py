@@ -30,7 +30,7 @@ LONGEST = 240  # characters; a longer formula says less than the rule's source d
 
 def rule_of(operation: Operation) -> Callable[..., Any]:
     """The method that holds the rule: ours, or the user's."""
-    return (operation.function if isinstance(operation, UserOperation) else operation).backward
+    return (operation.function if type(operation) is UserOperation else operation).backward
 
 
 def source_of(operation: Operation) -> str:

@@ -9,13 +9,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from tinygrad_seq.autograd.function import UserOperation
 from tinygrad_seq.autograd.nodes import FunctionNode
-from tinygrad_seq.autograd.operation import Operation
 from tinygrad_seq.autograd.tensor import Tensor
 from tinygrad_seq.ir.custom_gradient import CustomGradient
 
 
-class TracedFunction(Operation):
+class TracedFunction(UserOperation):
     """`traced`, with the inputs that are not arguments filled in."""
 
     def __init__(self, traced: CustomGradient, inputs: Sequence[Tensor]) -> None:
