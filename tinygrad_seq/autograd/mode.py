@@ -25,6 +25,8 @@ class Observer:
 
     is_tracing = False  # if so, gradients too are computed by operations that it hears of
     sees_inside = True  # if so, scans run step by step
+    # Its graph will run elsewhere. So every scan must be one operation, and none is compiled.
+    is_exporting = False
 
     def intercept(self, operation: Operation, inputs: Sequence[Tensor]) -> Any:
         """Return a result for an operation that is not to run, or else None."""
@@ -97,6 +99,12 @@ def report_effect(action: str, remedy: str) -> None:
 def is_traced() -> bool:
     """Whether a trace is being made on this thread."""
     return any(observer.is_tracing for observer in thread.mode.observers)
+
+
+def is_exported() -> bool:
+    """See `Observer.is_exporting`."""
+    observers = thread.mode.observers
+    return bool(observers) and any(observer.is_exporting for observer in observers)
 
 
 def is_watched() -> bool:

@@ -12,7 +12,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
-from tinygrad_seq.autograd.mode import thread
+from tinygrad_seq.autograd.mode import is_exported, thread
 from tinygrad_seq.autograd.operation import apply
 from tinygrad_seq.autograd.place import Line, caller, line_of
 from tinygrad_seq.autograd.tensor import Tensor, WeakTensor, wrap
@@ -100,6 +100,8 @@ class Capture:
         self.stream.rewind(self.first_draw, self.draws)
         for trace, keys, checks in self.around:  # for which the run was no more than dead code
             del trace.keys[keys:], trace.checks[checks:]
+        if is_exported():
+            return
         if [each.node for each in self.walk.tensors] != list(self.positions):
             return  # two share a node, or another thread has updated one
         leaves = [self.trace.leaves[each] for each in traced.prologue.inputs]
@@ -153,7 +155,7 @@ _kept = Recent(MAX_KINDS_OF_CALL)
 
 def reused(root: Any, kind_of_call: Hashable) -> tuple[Any, list[Tensor]] | None:
     """The details and the consts of a kept trace whose guards hold, if there is one."""
-    alike = _kept.get(_key(root, kind_of_call))
+    alike: Any = None if is_exported() else _kept.get(_key(root, kind_of_call))
     for guards, constants, leaves, traced, details in alike.traces if alike else ():
         if (reached := guards.reached(root)) is not None:
             alike.misses, known = 0, list(reached)

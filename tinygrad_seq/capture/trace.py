@@ -8,6 +8,7 @@ The trace then notes a reason to *bail out*, and the function runs on undisturbe
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ import numpy as np
 
 from tinygrad_seq.autograd.exits import read_only
 from tinygrad_seq.autograd.function import UserOperation
-from tinygrad_seq.autograd.mode import Observer, override, thread
+from tinygrad_seq.autograd.mode import Observer, is_exported, override, thread
 from tinygrad_seq.autograd.nodes import Variable
 from tinygrad_seq.autograd.operation import Operation
 from tinygrad_seq.autograd.place import MovedScopes, caller, line_of
@@ -69,6 +70,7 @@ class Trace(Observer):
         self.indices: list[Tensor] = []  # all that were checked, also those that raised
         self.bail_out: str | None = None
         self.count = self.sites = 0
+        self.limit = math.inf if self.is_exporting or is_exported() else MAX_VALUES
 
     def run(self, function: Function, inputs: Sequence[Tensor]) -> list[Tensor]:
         """Call `function`, and record what it does."""
@@ -107,7 +109,7 @@ class Trace(Observer):
 
     def _new(self, like: Any, operation: Operation | None, inputs: list[Value]) -> Value:
         self.count += 1
-        if self.count == MAX_VALUES:
+        if self.count == self.limit:
             self.on_effect(f"has more than {MAX_VALUES} values", "do its inner loops with arrays")
         value = Value(self.count, (like.shape, like.dtype), operation, inputs)
         if operation is not None:
@@ -133,7 +135,7 @@ class Trace(Observer):
             self.indices += inputs
 
     def on_forward(self, operation: Operation, inputs: Sequence[Tensor], out: Tensor) -> None:
-        if self.count >= MAX_VALUES:
+        if self.count >= self.limit:
             return
         value = self._function(operation, inputs, out) if type(operation) is UserOperation else None
         if value is None:

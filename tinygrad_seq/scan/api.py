@@ -9,7 +9,7 @@ import numpy as np
 
 from tinygrad_seq import ops
 from tinygrad_seq.autograd.function import Function
-from tinygrad_seq.autograd.mode import is_watched, override
+from tinygrad_seq.autograd.mode import is_exported, is_watched, override
 from tinygrad_seq.capture.copying import scratch_copy
 from tinygrad_seq.errors import CompileError, warn_not_compiled
 from tinygrad_seq.native import target
@@ -63,6 +63,7 @@ def scan(
 
 def run(call: Call, compile: bool | None, on_compiled: Callable[[Any, Any], Pair]) -> Pair:
     """The plain loop's results, or what `on_compiled` makes of an operation and its inputs."""
+    compile = is_exported() or compile
     wanted = target.compiles_by_default() if compile is None else compile
     step = call.step
     if wanted and not is_watched():

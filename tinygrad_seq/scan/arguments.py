@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_seq import ops
-from tinygrad_seq.autograd.mode import report_read, varies
+from tinygrad_seq.autograd.mode import is_exported, report_read, varies
 from tinygrad_seq.autograd.place import Loop
 from tinygrad_seq.autograd.tensor import Tensor, WeakTensor, wrap
 from tinygrad_seq.ops.convert import as_leaf
@@ -129,6 +129,8 @@ def checked(
         scan.mask = wrap(scan.loop.mask)
         if _varies(lengths) or _varies(mask):
             scan.mask = ops.sequence_mask(lengths, length) if mask is None else mask.astype(bool)
+            if is_exported():  # there must be a step to trace, whatever the example's mask holds
+                scan.loop.mask = np.ones_like(scan.loop.mask)
     if resets is not None:
         flags = wrap(_flags("resets", resets, scan))
         scan.fresh = state_leaves if reset_state is None else _reset_leaves(reset_state, scan)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_seq import ops
-from tinygrad_seq.autograd.mode import thread
+from tinygrad_seq.autograd.mode import is_exported, thread
 from tinygrad_seq.autograd.operation import apply_compound
 from tinygrad_seq.autograd.place import Loop
 from tinygrad_seq.autograd.tensor import Tensor, wrap
@@ -121,9 +121,12 @@ def prepare(call: Call, traced: TracedStep, consts: list[Tensor]) -> tuple[Scan,
         state = [with_number_type(part, *type) for part, type in zip(state, traced.state_types)]
     if loop.mask is not None:
         require_batch_axis([wrap(y) for y in traced.step.ys], batch := loop.mask.shape[1])
-        if rows.size != batch:  # the rows cannot be skipped one by one
-            call.read_mask()
-            state = state + first_arguments(xs, state, loop.mask, loop.reverse)
+        # Rows that mix cannot be skipped one by one. An exported loop never skips any.
+        if rows.size != batch or (is_exported() and _may_raise(traced.step)):
+            if not is_exported():
+                call.read_mask()
+            mask = call.mask if is_exported() else loop.mask
+            state = state + first_arguments(xs, state, mask, loop.reverse)
             xs, rows, masks = xs + masks, traced.padded(batch), [masks[0].any(1, keepdims=True)]
     if traced.key_shapes:
         call.read_mask()
@@ -134,6 +137,10 @@ def prepare(call: Call, traced: TracedStep, consts: list[Tensor]) -> tuple[Scan,
     options = loop.length, rows.size, loop.reverse, call.checkpoint, bool(masks)
     scan = Scan(rows.body, rows.axes, *options, Source(traced, rows, loop.mask))
     return scan, [*xs, *state, *map(consts.__getitem__, rows.consts), *masks]
+
+
+def _may_raise(step: graph.Step) -> bool:
+    return bool(step.checks) or any(isinstance(n.operation, Scan) for n in step.graph().nodes)
 
 
 def run_compiled(scan: Scan, inputs: list[Tensor]) -> Pair:

@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from tinygrad_seq import ops
-from tinygrad_seq.autograd.mode import override, thread
+from tinygrad_seq.autograd.mode import is_exported, override, thread
 from tinygrad_seq.autograd.tensor import Tensor
 from tinygrad_seq.capture.capturing import Capture, reused
 from tinygrad_seq.capture.guards import kinds
@@ -87,7 +87,8 @@ class FirstSteps:
         y_dtypes = [ops.convert.promote_all(column)[0].dtype for column in zip(*self.ys)]
         step = TracedStep(as_graph(traced, len(call.xs)), call, state, y_dtypes)
         try:
-            require_supported(step.step.graph())
+            if not is_exported():
+                require_supported(step.step.graph())
         except CompileError as error:  # the passes know the cause, but not whose step it is
             cause, _, remedy = str(error).partition("\n")
             raise CompileError(f"{cause.rstrip('.')}, in {capture.line()}\n{remedy}") from None

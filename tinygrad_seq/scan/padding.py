@@ -65,7 +65,7 @@ def with_padding(step: Step) -> Step:
 
 
 def first_arguments(
-    xs: list[Tensor], state: list[Tensor], mask: np.ndarray, reverse: bool
+    xs: list[Tensor], state: list[Tensor], mask: Any, reverse: bool
 ) -> list[Tensor]:
     """The input and state of each row's first real step. A row that has none borrows another's."""
     has_steps = mask.any(axis=0)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from tinygrad_seq import ops
-from tinygrad_seq.autograd.mode import is_watched
+from tinygrad_seq.autograd.mode import is_exported, is_watched
 from tinygrad_seq.autograd.tensor import Tensor
 from tinygrad_seq.capture.capturing import Capture, reused
 from tinygrad_seq.ir.graph import Graph, ValueType, evaluate
@@ -66,7 +66,8 @@ class Call:
         self.staged: Staged | None = None
         self.consts: list[Tensor] = []
         self.bail_out: str | None = None
-        self.is_wanted = target.compiles_by_default() and target.available() and not is_watched()
+        compiles = target.compiles_by_default() and target.available()
+        self.is_wanted = (compiles or is_exported()) and not is_watched()
         if self.is_wanted and (found := reused(root, kind_of_call)):
             self.staged, self.consts = found
 
