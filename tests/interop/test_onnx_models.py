@@ -1,6 +1,7 @@
 """Exported cells and models, in ONNX Runtime, at sizes other than the example's."""
 
 import copy
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,6 +10,8 @@ import tinygrad_seq as ts
 from tests.cells.examples import N_IN, REFERENCES, each_cell, scrambled
 from tests.interop.onnx_helpers import Model, assert_same, exported, normal, run
 from tinygrad_seq import cells, interop, nn
+from tinygrad_seq.ir.scan import Scan
+from tinygrad_seq.native import target
 
 pytestmark = pytest.mark.peer
 WITHOUT_CONTEXT = [kind for kind in REFERENCES if kind is not cells.AttentionDecoderCell]
@@ -167,6 +170,32 @@ def feeds_itself(m, xs):
     return ts.scan(step, None, (np.zeros(xs.shape[1], int), m.rnn(xs)[1]), steps=len(xs) + 2)
 
 
+def scan_of_constants(m, xs):
+    total = ts.scan(lambda row, h: (None, h + row), m.table, ts.zeros(3))[1]
+    return xs * total.numpy()
+
+
+def scan_over_time_in_a_step(m, xs):
+    return ts.scan(lambda x, h: (m.rnn(xs * x, h)[1],) * 2, xs, ts.zeros((xs.shape[1], 4)))
+
+
+class Spike(ts.Function):
+    def forward(self, v):
+        return (v > 0).astype(v.dtype)
+
+
+def gradient_in_a_step(m, xs):
+    def step(x, w):
+        loss, slope = ts.value_and_grad(lambda w: ts.tanh(w * x).sum())(w)
+        return loss, w - 0.1 * slope
+
+    return ts.scan(step, xs, ts.ones_like(xs[0]))
+
+
+def decayed(xs):
+    return ts.scan(lambda x, h: (ts.tanh(x + h / 2),) * 2, xs, ts.zeros(xs.shape[1:]))[0]
+
+
 FUNCTIONS = {
     "last step": lambda m, xs: m.rnn(xs)[0][-1],
     "mean over time": lambda m, xs: m.rnn(xs)[0].mean(0),
@@ -192,6 +221,13 @@ FUNCTIONS = {
     "first step flag": first_step_flag,
     "scan in a scan": scan_in_a_scan,
     "feeds itself": feeds_itself,
+    "not to be compiled": lambda m, xs: m.rnn(xs, compile=False),
+    "scan of constants": scan_of_constants,
+    "scan over time in a step": scan_over_time_in_a_step,
+    "function in a step": lambda m, xs: ts.scan(lambda x, h: (Spike()(x + h), x), xs, xs[0]),
+    "gradient in a step": gradient_in_a_step,
+    "gradient of a scan": lambda m, xs: ts.value_and_grad(lambda x: decayed(x).sum())(xs),
+    "vmap of a scan": lambda m, xs: ts.vmap(decayed, 1, 1)(xs),
 }
 
 
@@ -206,6 +242,34 @@ def test_sizes_are_never_baked_in(name, tmp_path):
     for time, batch in [(31, 5), (2, 1), (3, 3)]:
         xs = normal(time, batch, 3)
         assert_same(run(session, xs), model(xs))
+
+
+def test_a_scan_in_a_step_is_a_loop_in_a_loop(tmp_path):
+    import onnx
+
+    interop.to_onnx(model_of(scan_in_a_scan), normal(5, 2, 3), tmp_path / "model.onnx")
+    assert onnx.printer.to_text(onnx.load(tmp_path / "model.onnx")).count("= Scan") == 2
+
+
+def test_exporting_needs_no_compiler(tmp_path, monkeypatch):
+    monkeypatch.delenv("TINYGRAD_SEQ_COMPILE")
+    monkeypatch.setattr(target, "available", lambda: False)
+    monkeypatch.delattr(Scan, "runtime")
+    model, xs = model_of(scan_in_a_scan), normal(7, 2, 3)
+    session = exported(model, xs, tmp_path)
+    with pytest.warns(ts.NotCompiledWarning, match="llvmlite"):  # it left no trace to be reused
+        assert_same(run(session, xs), model(xs))
+
+
+def test_a_long_python_loop_has_no_limit(tmp_path):
+    def step(x, h):
+        for _ in range(30):
+            h = ts.tanh(h + x)
+        return h, h
+
+    model, xs = Model(lambda m, xs: ts.scan(step, xs, xs[0])), normal(4, 2, 3)
+    with mock.patch("tinygrad_seq.capture.trace.MAX_VALUES", 20):
+        assert_same(run(exported(model, xs, tmp_path), xs), model(xs))
 
 
 class Sorted(ts.Function):
@@ -243,7 +307,7 @@ REFUSED = {
     "half the length": (lambda m, xs: xs[: len(xs) // 2], "how a constant depends"),
     "waves": (lambda m, xs: xs.T * np.sin(np.arange(len(xs))), "how a constant depends"),
     "branch on a value": (lambda m, xs: xs if xs.sum() > 0 else -xs, "reads a tensor's values"),
-    "lengths": (lambda m, xs: m.rnn(xs, lengths=[2] * xs.shape[1]), "lengths="),
+    "fixed lengths": (lambda m, xs: m.rnn(xs, lengths=[2] * xs.shape[1]), "how a constant depends"),
     "noise": (lambda m, xs: xs + ts.random.normal(3), "primitive uniform"),
     "opaque function": (lambda m, xs: Sorted()(xs), "Function Sorted"),
     "impure step": (counts_calls, "same at every step"),

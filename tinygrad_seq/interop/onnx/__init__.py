@@ -4,8 +4,8 @@ A module's Python sees plain numbers for its sizes, so one trace would bake them
 therefore traced at several sizes, and the traces are merged:
 
     signature   the graph's inputs, and which of their axes are free
-    recording   one call on placeholders, with its scans unrolled
-    loops       each scan rolled up again into one node
+    tracing     one call as a graph, in which each scan is one node
+    steps       the body of each such node, for the whole batch
     primitives  the ONNX operators for each of our primitives
     draft       the ONNX nodes of one trace, with its constants kept apart
     sizes       the constants that differ between drafts, as formulas of the sizes

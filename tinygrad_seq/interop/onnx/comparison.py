@@ -16,9 +16,8 @@ from tinygrad_seq.interop.onnx.sizes import Sizes, describe_sizes
 
 def run_module(signature: Signature, arrays: list[Any], sizes: Sizes) -> dict[str, np.ndarray]:
     """The module's results, from its initial state."""
-    state = [each.example for each in signature.state]
     with override(observers=(Observer(),)), np.errstate(all="ignore"):  # so nothing is compiled
-        results = signature.call(arrays, state, sizes)
+        results = signature.call(signature.tensors(arrays), sizes)
     return {name: each.numpy() for name, each in results.items()}
 
 
@@ -27,6 +26,8 @@ def require_same_numbers(model: onnx.ModelProto, signature: Signature) -> None:
     evaluator = ReferenceEvaluator(model)
 
     def compare(arrays: list[np.ndarray], sizes: Sizes, must_run: bool) -> None:
+        if not must_run:
+            arrays = [_within(*pair, sizes) for pair in zip(signature.inputs, arrays)]
         feeds = {each.name: array for each, array in zip(signature.inputs, arrays)}
         try:
             expected = run_module(signature, arrays, sizes)
@@ -61,6 +62,14 @@ def _tiled(given: Input, sizes: Sizes) -> np.ndarray:
     """The example, cut or repeated to other sizes."""
     positions = [np.arange(n) % m for n, m in zip(given.shape(sizes), given.example.shape)]
     return np.asarray(given.example[np.ix_(*positions)])
+
+
+def _within(given: Input, array: np.ndarray, sizes: Sizes) -> np.ndarray:
+    """An integer for each row may be a length, which must fit the time axis."""
+    others = [size for axis, size in sizes.items() if axis not in given.axes]
+    if array.ndim != 1 or array.dtype.kind not in "iu" or not others:
+        return array
+    return np.minimum(array, min(others))
 
 
 def _varied(array: np.ndarray, random: np.random.Generator) -> np.ndarray:

@@ -10,10 +10,11 @@ from onnx import helper
 
 from tinygrad_seq.autograd.place import line_of
 from tinygrad_seq.interop.errors import ExportError
-from tinygrad_seq.interop.onnx.loops import Result, Rolled
 from tinygrad_seq.interop.onnx.primitives import ARITHMETIC, BEFORE_THE_START, RULES
-from tinygrad_seq.interop.onnx.recording import Constant
-from tinygrad_seq.ir.graph import Graph, Value
+from tinygrad_seq.interop.onnx.steps import whole_step
+from tinygrad_seq.ir.custom_gradient import CustomGradient
+from tinygrad_seq.ir.graph import Constant, Graph, Literal, Result, Value, ValueType
+from tinygrad_seq.ir.scan import Scan
 
 INT64 = np.dtype(np.int64)
 
@@ -37,8 +38,7 @@ class Draft:
         self.constants: dict[str, np.ndarray] = {}
         self.counts: set[str] = set()
         self.origins: dict[str, Value | None] = {}
-        self.names: dict[Value, str] = {}
-        self.results: dict[Value, list[str]] = {}  # of each scan
+        self.arrays: dict[int, tuple[str, Any]] = {}  # by id, and kept so that no id is reused
         self.present: Value | None = None
 
     def fresh(self) -> str:
@@ -81,31 +81,40 @@ class Draft:
 
     def translate(self, graph: Graph, inputs: Sequence[str]) -> list[str]:
         """Append the nodes of `graph`, and return the names of its outputs."""
-        self.names |= dict(zip(graph.inputs, inputs, strict=True))
-        for node in graph.nodes:
-            if not isinstance(node.operation, (Constant, Result)):
-                self.present = node
-                operands = [self._name(each) for each in node.inputs]
-                if isinstance(node.operation, Rolled):
-                    self.results[node] = self._scan(node.operation, operands)
-                else:
-                    self.names[node] = self._primitive(node, operands)
-        self.present = None
-        return [self._name(each) for each in graph.outputs]
+        names, around = dict(zip(graph.inputs, inputs, strict=True)), self.present
 
-    def _name(self, value: Value) -> str:
-        if isinstance(value.operation, Result):
-            return self.results[value.inputs[0]][value.operation.position]
-        if value not in self.names:
-            self.names[value] = self.constant(value.operation.array)
-        return self.names[value]
+        def name(value: Value) -> str:
+            # A constant is made at its first use, whose line a message can then give.
+            return names.get(value) or self._shared(value.operation.array)
+
+        for node in graph.nodes:
+            self.present, operation = node, node.operation
+            if isinstance(operation, Scan):
+                read = [each for each in graph.nodes if node in each.inputs]
+                positions = {each.operation.index for each in read}
+                results = self._scan(operation, list(map(name, node.inputs)), positions)
+                names |= {each: results[each.operation.index] for each in read}
+            elif not isinstance(operation, (Constant, Result)):
+                names[node] = self._primitive(node, list(map(name, node.inputs)))
+        self.present = around
+        return list(map(name, graph.outputs))
+
+    def _shared(self, array: Any) -> str:
+        """A constant that is stored once, however many tensors hold it."""
+        if id(array) not in self.arrays:
+            self.arrays[id(array)] = self.constant(array), array
+        return self.arrays[id(array)][0]
 
     def _primitive(self, node: Value, operands: list[str]) -> str:
-        name = node.operation.name
+        operation, name = node.operation, node.operation.name
+        if isinstance(operation, CustomGradient):
+            return operands[0]
+        if isinstance(operation, Literal):
+            return self._filled(operation.number, node.type)
         if name not in RULES:
-            assert node.source is not None
+            line = "" if node.source is None else f", at {line_of(node.source)}"
             raise ExportError(
-                f"to_onnx does not cover the primitive {name}, at {line_of(node.source)}\n"
+                f"to_onnx does not cover the primitive {name}{line}\n"
                 f"Write it with those that it covers: {', '.join(sorted(RULES))}."
             )
         widened = False
@@ -115,36 +124,42 @@ class Draft:
         result = RULES[name](self, node, *operands)
         return self.cast(result, node.dtype) if widened else result
 
-    def _scan(self, scan: Rolled, operands: list[str]) -> list[str]:
+    def _filled(self, number: float, type: ValueType) -> str:
+        name = self.constant(np.array(number, type[1]))
+        return self.add("Expand", name, self.integers(type[0])) if type[0] else name
+
+    def _scan(self, scan: Scan, operands: list[str], read: set[int]) -> dict[int, str]:
+        """The names of a scan's results, by position. Of its ys, only those `read` are made."""
+
         def in_running_order(name: str) -> str:
             backward = [self.integers([n]) for n in (-1, BEFORE_THE_START, 0, -1)]
-            return self.add("Slice", name, *backward)
+            return self.add("Slice", name, *backward) if scan.reverse else name
 
-        count = scan.states + scan.sequences
-        state, sequences = operands[: scan.states], operands[scan.states : count]
-        if scan.reverse:
-            sequences = [in_running_order(each) for each in sequences]
-        names = [self.fresh() for _ in range(count)]
-        inputs = [declaration(name, each.dtype) for name, each in zip(names, scan.body.inputs)]
+        (xs, state, consts, mask), (step, sources) = scan.split(operands), whole_step(scan)
+        ys = [n for n in range(len(step.ys)) if n in read]
+        state += [self._filled(0, each.type) for each in step.sums]  # ONNX carries those too
+        sequences = list(map(in_running_order, xs + mask))
+        inputs = [declaration(self.fresh(), v.dtype) for v in (*step.state, *step.sums, *step.xs)]
+        old, totals = inputs[: len(step.state)], inputs[len(step.state) : len(state)]
+        given = [each.name for each in inputs[len(state) :] + old] + [consts[n] for n in sources]
         if not sequences:  # ONNX takes the length from a sequence
             sequences = [self.add("Range", *map(self.integers, (0, scan.length, 1)))]
             inputs.append(declaration(self.fresh(), INT64))
 
-        around, self.nodes, node = self.nodes, [], self.present
+        around, self.nodes = self.nodes, []
+        wanted = [*step.new_state, *step.sums, *[step.ys[n] for n in ys]]
+        made = self.translate(Graph(step.graph().inputs, wanted), given)
+        for n, total in enumerate(totals, len(old)):
+            made[n] = self.add("Add", total.name, made[n])
         # Each of a body's outputs must be its own, even one that repeats another or an input.
-        made = [
-            self.add("Identity", n) for n in self.translate(scan.body, names + operands[count:])
-        ]
-        outputs = [declaration(name, each.dtype) for name, each in zip(made, scan.body.outputs)]
-        body = helper.make_graph(self.nodes, "step", inputs, outputs)
-        self.nodes, self.present = around, node
+        outputs = [declaration(self.add("Identity", n), v.dtype) for n, v in zip(made, wanted)]
+        body, self.nodes = helper.make_graph(self.nodes, "step", inputs, outputs), around
 
         results = [self.fresh() for _ in outputs]
         options: dict[str, Any] = {"body": body, "num_scan_inputs": len(sequences)}
         self.nodes.append(helper.make_node("Scan", state + sequences, results, **options))
-        if scan.reverse:
-            results[scan.states :] = map(in_running_order, results[scan.states :])
-        return results
+        stacked = dict(zip(ys, map(in_running_order, results[len(state) :])))
+        return stacked | dict(enumerate(results[: len(state)], len(step.ys)))
 
 
 def _working(dtype: np.dtype) -> np.dtype:

@@ -9,19 +9,19 @@ from onnx import helper, numpy_helper
 
 from tinygrad_seq import nn
 from tinygrad_seq.autograd.mode import override
+from tinygrad_seq.autograd.tensor import Tensor
 from tinygrad_seq.interop.errors import ExportError
 from tinygrad_seq.interop.onnx.comparison import require_same_numbers, run_module
 from tinygrad_seq.interop.onnx.draft import Draft, declaration
-from tinygrad_seq.interop.onnx.loops import roll_up
-from tinygrad_seq.interop.onnx.recording import Recording
 from tinygrad_seq.interop.onnx.signature import Signature
 from tinygrad_seq.interop.onnx.sizes import Formulas, Sizes, describe_sizes, terms
+from tinygrad_seq.interop.onnx.tracing import ExportTrace, stand_in
 from tinygrad_seq.ir.graph import ValueType
 from tinygrad_seq.nn.copying import independent_copy
 from tinygrad_seq.ops.random import private_stream
 
 OPSET = 18
-Trace = tuple[Draft, dict[str, ValueType]]  # with the type of each output
+Drafted = tuple[Draft, dict[str, ValueType]]  # with the type of each output
 
 
 def export(module: nn.Module, example: Any, axes: Any) -> onnx.ModelProto:
@@ -36,7 +36,7 @@ def export(module: nn.Module, example: Any, axes: Any) -> onnx.ModelProto:
     return model
 
 
-def _traces(signature: Signature) -> tuple[list[Sizes], list[Trace]]:
+def _traces(signature: Signature) -> tuple[list[Sizes], list[Drafted]]:
     """Traces at enough sizes to fit each formula, and at others to test it."""
     # Not 1, which broadcasts. Lengths stay within the example's, for a table of positions.
     base = {
@@ -45,10 +45,10 @@ def _traces(signature: Signature) -> tuple[list[Sizes], list[Trace]]:
     }
     probes = [{a: size - (a in term) for a, size in base.items()} for term in terms(list(base))]
     probes.append({axis: size - 3 for axis, size in base.items()})
-    traces = []
+    traces, trace = [], None
     for sizes in probes:
         try:
-            traces.append(_trace(signature, sizes))
+            traces.append(_drafted(signature, sizes, trace := ExportTrace(trace)))
         except (ValueError, IndexError, AssertionError) as error:
             raise ExportError(
                 f"to_onnx expected a module that runs at any size, but at {describe_sizes(sizes)} "
@@ -59,30 +59,29 @@ def _traces(signature: Signature) -> tuple[list[Sizes], list[Trace]]:
     for axis, size in signature.sizes.items():
         sizes = {a: 2 * size + 257 if a == axis else 2 if a == "batch" else base[a] for a in base}
         try:
-            traces.append(_trace(signature, sizes))
+            traces.append(_drafted(signature, sizes, trace := ExportTrace(trace)))
         except (ValueError, IndexError, AssertionError):
             continue
         probes.append(sizes)
     return probes, traces
 
 
-def _trace(signature: Signature, sizes: Sizes) -> Trace:
-    recording = Recording()
-    inputs = [recording.new((each.shape(sizes), each.example.dtype)) for each in signature.inputs]
-    state = [recording.new((each.example.shape, each.example.dtype)) for each in signature.state]
-    with override(observers=(recording,)):
-        results = signature.call(inputs, state, sizes)
-    if recording.refusal is not None:
-        raise recording.refusal
-    graph = roll_up(recording, inputs + state, [recording.value(t) for t in results.values()])
-    draft = Draft()
+def _drafted(signature: Signature, sizes: Sizes, trace: ExportTrace) -> Drafted:
+    arrays = [stand_in(each.shape(sizes), each.example.dtype) for each in signature.inputs]
+    results: dict[str, Tensor] = {}
+
+    def function(given: list[Tensor]) -> list[Tensor]:
+        results.update(signature.call(given, sizes))
+        return list(results.values())
+
+    graph, draft = trace.graph(function, signature.tensors(arrays)), Draft()
     made = draft.translate(graph, [each.name for each in signature.inputs + signature.state])
     for name, result in zip(results, made):
         draft.add("Identity", result, output=name)
     return draft, {name: (each.shape, each.dtype) for name, each in results.items()}
 
 
-def _merged(signature: Signature, probes: list[Sizes], traces: list[Trace]) -> onnx.ModelProto:
+def _merged(signature: Signature, probes: list[Sizes], traces: list[Drafted]) -> onnx.ModelProto:
     formulas = Formulas(probes, signature.places)
     formulas.merge([draft for draft, _ in traces])
     inputs = [

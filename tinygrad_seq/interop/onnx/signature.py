@@ -107,13 +107,18 @@ class Signature:
                 )
             self.state.append(part)
 
-    def call(self, inputs: list[Any], state: list[Any], sizes: dict[str, int]) -> dict[str, Tensor]:
-        """The module's results for arrays or placeholders, by their names in the graph."""
-        arguments = unflatten(self.structure, list(map(_argument, inputs)))
+    def tensors(self, arrays: list[np.ndarray]) -> list[Tensor]:
+        """What `call` takes: these inputs, and one row of the initial state."""
+        return [*map(_argument, arrays), *[wrap(each.example) for each in self.state]]
+
+    def call(self, tensors: list[Tensor], sizes: dict[str, int]) -> dict[str, Tensor]:
+        """The module's results, by their names in the graph."""
+        inputs, state = tensors[: len(self.inputs)], tensors[len(self.inputs) :]
+        arguments = unflatten(self.structure, inputs)
         if not self.state:
             return _named("output", self.module(*arguments))
         rows = {"batch": sizes[self.batch_axis] if self.batch_axis else self.fixed_batch}
-        state = [ops.broadcast_to(wrap(x), part.shape(rows)) for x, part in zip(state, self.state)]
+        state = [ops.broadcast_to(x, part.shape(rows)) for x, part in zip(state, self.state)]
         ys, final = self.module(*arguments, unflatten(self.state_structure, state))
         return _named("output", ys) | _named("final_state", final)
 
