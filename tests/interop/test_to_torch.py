@@ -10,6 +10,7 @@ import pytest
 import tinygrad_seq as ts
 from tests.interop.onnx_helpers import Model
 from tinygrad_seq import cells, interop, nn
+from tinygrad_seq.ir.scan import Scan
 from tinygrad_seq.tree import flatten
 
 pytestmark = pytest.mark.peer
@@ -231,12 +232,64 @@ def test_threads_share_one_module(torch, layer):
         torch.testing.assert_close(list(pool.map(work, inputs)), list(map(work, inputs)))
 
 
-def test_double_backward_raises(torch, layer):
-    xs = torch.randn(5, 2, 3, requires_grad=True)
-    loss = layer(xs)[0].sum()
-    (slope,) = torch.autograd.grad(loss, xs, create_graph=True)
-    with pytest.raises(RuntimeError, match="no double backward"):
-        torch.autograd.grad(loss + slope.square().sum(), layer.cell.W)
+def penalties(torch, run, weight, xs, order):
+    """Each round adds the squared slope of the loss so far."""
+    loss = run(xs).sin().sum()
+    for _ in range(order - 1):
+        (slope,) = torch.autograd.grad(loss, xs, create_graph=True)
+        loss = loss + slope.square().sum()
+    return torch.autograd.grad(loss, [xs, weight])
+
+
+@pytest.mark.parametrize("order", [2, 3])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_gradient_penalty_is_pytorchs_and_runs_natively(torch, order, dtype, monkeypatch):
+    monkeypatch.delattr(Scan, "expand")  # the way to the plain loop
+    theirs = torch.nn.GRU(3, 4).to(getattr(torch, dtype))
+    ours = interop.to_torch(interop.from_torch(theirs))
+    xs = torch.randn(5, 2, 3, dtype=getattr(torch, dtype), requires_grad=True)
+    weight = ours.get_parameter("layers.0.cell.U")
+    slope, U = penalties(torch, lambda x: ours(x, compile=True)[0], weight, xs, order)
+    expected = penalties(torch, lambda x: theirs(x)[0], theirs.weight_hh_l0, xs, order)
+    torch.testing.assert_close((slope, U.T), expected)
+
+
+def test_pytorchs_gradgradcheck_passes(torch, compile):
+    layer = interop.to_torch(nn.Recurrent(nn.LSTMCell(2, 2))).double()
+    names = [name for name, _ in layer.named_parameters()]
+    options = {"lengths": torch.tensor([3, 1, 0]), "compile": compile}
+
+    def function(xs, *parameters):
+        ys, (_, c) = torch.func.functional_call(layer, dict(zip(names, parameters)), xs, options)
+        return ys, c
+
+    xs = torch.randn(3, 3, 2, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradgradcheck(function, (xs, *layer.parameters()), fast_mode=True)
+
+
+def test_double_backward_after_writes_in_place(torch):
+    weights = {name: nn.Parameter(np.full(2, 2, np.float32)) for name in ("W", "unused")}
+    module = interop.to_torch(Model(lambda m, x: m.W * x**3, **weights))
+    leaf = torch.tensor([1.0, 2.0], requires_grad=True)
+    x = leaf.clone()
+    y = module(x).sum()
+    x.mul_(5)
+    (slope,) = torch.autograd.grad(y, leaf, create_graph=True)
+    torch.nn.init.zeros_(module.W)
+    slope.sum().backward()
+    assert (leaf.grad.tolist(), module.W.grad.tolist()) == ([12, 24], [3, 12])
+    assert module.unused.grad is None
+
+
+def test_double_backward_under_activation_checkpointing(torch, layer):
+    from torch.utils.checkpoint import checkpoint
+
+    def run(xs):
+        return layer(xs)[0]
+
+    xs, W = torch.randn(5, 2, 3, requires_grad=True), layer.cell.W
+    found = penalties(torch, lambda x: checkpoint(run, x, use_reentrant=False), W, xs, 2)
+    torch.testing.assert_close(found, penalties(torch, run, W, xs, 2))
 
 
 def test_what_cannot_run_is_explained(torch, layer):

@@ -15,7 +15,7 @@ def to_torch(module: nn.Module) -> Any:
     It takes the same arguments, with PyTorch's tensors in place of ours, and gradients reach its
     inputs, state and parameters. Its parameters are copies under the same names, read at each call,
     so PyTorch's optimisers train them. `module.load_state_dict(result.state_dict())` brings them
-    back. Random draws follow `torch.manual_seed`. Double backward raises.
+    back. Random draws follow `torch.manual_seed`. Gradients can be differentiated again.
     """
     _require_module("to_torch", module)
     require("torch", "to_torch")
@@ -32,7 +32,7 @@ def to_onnx(
     The graph of a recurrent layer or a cell takes `input`, then its state, and returns `output`,
     then its final state. The state is optional, and by default the initial one. The same goes for
     any module with `initial_state(batch_size)` and `forward(xs, state)`. The parts of a nested
-    value are numbered: `state_0`, `state_1`.
+    value are numbered: `state_0`, `state_1`. A scan's `lengths` or `mask` may be one of the inputs.
 
     The module is traced at several sizes. Unless one graph fits them all, this raises
     `ExportError` and writes nothing. So it does for a primitive that it does not cover.

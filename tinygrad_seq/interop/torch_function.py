@@ -8,16 +8,17 @@ What is only read during the call (arriving gradients, and inputs under `no_grad
 from __future__ import annotations
 
 import itertools
+import math
 import weakref
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 import torch
 
 from tinygrad_seq.autograd.backward import propagate
 from tinygrad_seq.autograd.nodes import Variable
-from tinygrad_seq.autograd.tensor import Tensor
+from tinygrad_seq.autograd.tensor import Tensor, wrap
 from tinygrad_seq.native import memory
 
 
@@ -56,6 +57,13 @@ def handed_over(array: Any) -> torch.Tensor:
     return torch.from_numpy(copied(array))
 
 
+def fill(tensor: Tensor, source: torch.Tensor, recording: bool) -> Tensor:
+    """Make `tensor` a new leaf with the values of `source`."""
+    array = copied(borrowed(source)) if recording else borrowed(source)
+    tensor._renew(array, recording and source.requires_grad)
+    return tensor
+
+
 class _Ticket(np.ndarray):
     """A number whose memory owns one of our graphs.
 
@@ -64,7 +72,7 @@ class _Ticket(np.ndarray):
     the life of PyTorch's own, also under `torch.utils.checkpoint`.
     """
 
-    inputs: list[Variable]
+    inputs: Sequence[Variable]
     outputs: list[Variable]
 
 
@@ -73,17 +81,26 @@ _next_number = itertools.count().__next__
 
 
 class Bridge(torch.autograd.Function):
-    """Links the PyTorch tensors behind our `inputs` to copies of our `outputs`, and a ticket."""
+    """Links the PyTorch tensors behind our `inputs` to copies of our `outputs`, and a ticket.
+
+    Under `create_graph`, backward is recorded by our engine, and its results cross another bridge.
+    That one must lead back to the same PyTorch tensors, but keeping those would forbid writing to
+    them. So the ticket stands for them: it is repeated, at no cost, once for each of their
+    elements, and its gradient is passed on as theirs.
+    """
 
     @staticmethod
     def forward(
-        context: Any, inputs: Sequence[Tensor], outputs: Sequence[Tensor], *originals: torch.Tensor
+        context: Any,
+        inputs: Sequence[Variable],
+        outputs: Sequence[Tensor],
+        *originals: torch.Tensor,
     ) -> tuple[torch.Tensor, ...]:
         number = _next_number()
         ticket = _tickets[number] = np.array([number], np.float64).view(_Ticket)
-        ticket.inputs = [each.variable() for each in inputs]
-        ticket.outputs = [each.variable() for each in outputs]
-        saved = torch.from_numpy(ticket)
+        ticket.inputs, ticket.outputs = inputs, [each.variable() for each in outputs]
+        context.shapes, context.linked = [each.shape for each in originals], set()
+        saved = torch.from_numpy(ticket).expand(1 + sum(map(math.prod, context.shapes)))
         context.save_for_backward(saved)
         context.set_materialize_grads(False)
         results = [handed_over(each.array) for each in outputs]
@@ -94,40 +111,59 @@ class Bridge(torch.autograd.Function):
 
     @staticmethod
     @torch.compiler.disable
-    def backward(context: Any, *arriving: torch.Tensor | None) -> tuple[Any, ...]:
-        (saved,) = context.saved_tensors
-        ticket = _tickets.get(int(saved.item()))
-        if ticket is None:
-            raise RuntimeError(
-                "to_torch lost its graph, because a saved-tensor hook replaced what it saved with "
-                "a copy. Call this module outside saved_tensors_hooks."
-            )
-        pairs = zip(ticket.outputs, arriving)
-        found = propagate([(v, borrowed(grad)) for v, grad in pairs if grad is not None])
-        leaving = [handed_over(found.pop(v)) if v in found else None for v in ticket.inputs]
-        for variable in found:
-            if variable.creator is None and variable.requires_grad:
-                raise RuntimeError(
-                    f"to_torch expected the module to use only its own parameters, but it reads "
-                    f"{variable}, which PyTorch cannot train. Make that an attribute. A lambda "
-                    "that closes over `self` still sees the module from before it was copied: "
-                    "write a method."
-                )
-        if torch.is_grad_enabled():  # as under create_graph=True
-            leaving = [g if g is None else _Final.apply(g, saved, *arriving) for g in leaving]
+    def backward(context: Any, *arriving: Any) -> tuple[Any, ...]:
+        *grads, of_ticket = arriving
+        leaving: list[Any] = [None] * len(context.shapes)
+        if any(grad is not None for grad in grads):
+            leaving = _pulled_back(context, grads)
+        if of_ticket is not None:
+            parts = _parts(of_ticket, context.shapes)
+            for n in context.linked:
+                leaving[n] = parts[n] if leaving[n] is None else leaving[n] + parts[n]
         return (None, None, *leaving)
 
 
-class _Final(torch.autograd.Function):
-    """A gradient that raises if it is differentiated, where a constant would give zero."""
-
-    @staticmethod
-    def forward(context: Any, gradient: torch.Tensor, *depends_on: Any) -> torch.Tensor:
-        return gradient.clone()
-
-    @staticmethod
-    def backward(context: Any, *arriving: Any) -> NoReturn:
+def _pulled_back(context: Any, grads: list[Any]) -> list[Any]:
+    """The gradient of each of a bridge's inputs, from those of its outputs."""
+    (saved,) = context.saved_tensors
+    ticket = _tickets.get(int(saved[0].item()))
+    if ticket is None:
         raise RuntimeError(
-            "to_torch has no double backward. For higher derivatives, call the tinygrad_seq "
-            "module itself and use ts.grad(..., create_graph=True)."
+            "to_torch lost its graph, because a saved-tensor hook replaced what it saved with "
+            "a copy. Call this module outside saved_tensors_hooks."
         )
+    given = [(variable, grad) for variable, grad in zip(ticket.outputs, grads) if grad is not None]
+    if not torch.is_grad_enabled():
+        found = _gradients(ticket, [(variable, borrowed(grad)) for variable, grad in given], False)
+        return [handed_over(found[n]) if n in found else None for n in range(len(ticket.inputs))]
+
+    seeds = [(variable, fill(wrap(None), grad, True)) for variable, grad in given]
+    found = _gradients(ticket, seeds, True)
+    context.linked.update(found)
+    parts = _parts(saved, context.shapes)
+    links = [(ticket.inputs[n], parts[n]) for n in found]
+    links += [(s.variable(), g) for (_, s), (_, g) in zip(seeds, given) if g.requires_grad]
+    ours, theirs = [each for each, _ in links], [each for _, each in links]
+    made = dict(zip(found, Bridge.apply(ours, list(found.values()), *theirs)))
+    return [made.get(n) for n in range(len(ticket.inputs))]
+
+
+def _gradients(ticket: _Ticket, seeds: list[Any], create_graph: bool) -> dict[int, Any]:
+    """By position, for the inputs that have one."""
+    found = propagate(seeds, create_graph=create_graph)
+    gradients = {n: found.pop(each) for n, each in enumerate(ticket.inputs) if each in found}
+    for variable in found:
+        if variable.creator is None and variable.requires_grad:
+            raise RuntimeError(
+                f"to_torch expected the module to use only its own parameters, but it reads "
+                f"{variable}, which PyTorch cannot train. Make that an attribute. A lambda "
+                "that closes over `self` still sees the module from before it was copied: "
+                "write a method."
+            )
+    return gradients
+
+
+def _parts(ticket: torch.Tensor, shapes: list[torch.Size]) -> list[torch.Tensor]:
+    """The part of a ticket, or of its gradient, that stands for each input."""
+    _, *parts = ticket.split([1, *map(math.prod, shapes)])
+    return [part.reshape(shape) for part, shape in zip(parts, shapes)]

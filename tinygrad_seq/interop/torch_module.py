@@ -11,8 +11,9 @@ import torch
 
 from tinygrad_seq import nn
 from tinygrad_seq.autograd.mode import override
+from tinygrad_seq.autograd.nodes import Variable
 from tinygrad_seq.autograd.tensor import Tensor, wrap
-from tinygrad_seq.interop.torch_function import Bridge, borrowed, copied, handed_over
+from tinygrad_seq.interop.torch_function import Bridge, fill, handed_over
 from tinygrad_seq.nn import array_attributes
 from tinygrad_seq.nn.copying import independent_copy
 from tinygrad_seq.ops.random import private_stream
@@ -110,19 +111,17 @@ class TorchModule(torch.nn.Module):
                 "constants. To export the tinygrad_seq module, use interop.to_onnx."
             )
         recording = torch.is_grad_enabled()
-        ours: list[Tensor] = []
+        ours: list[Variable] = []
         theirs: list[torch.Tensor] = []
 
-        def fill(tensor: Tensor, source: torch.Tensor) -> Tensor:
-            array = copied(borrowed(source)) if recording else borrowed(source)
-            tensor._renew(array, recording and source.requires_grad)
-            if tensor.requires_grad:
-                ours.append(wrap(array, tensor.node))
+        def link(tensor: Tensor, source: torch.Tensor) -> Tensor:
+            if fill(tensor, source, recording).requires_grad:
+                ours.append(tensor.variable())
                 theirs.append(source)
             return tensor
 
         leaves, structure = flatten((args, kwargs))
-        leaves = [fill(wrap(None), x) if isinstance(x, torch.Tensor) else x for x in leaves]
+        leaves = [link(wrap(None), x) if isinstance(x, torch.Tensor) else x for x in leaves]
         args, kwargs = unflatten(structure, leaves)
         # From a copy of PyTorch's generator, so that a module that draws nothing leaves it alone.
         seed = _draw(torch.default_generator.clone_state())
@@ -131,8 +130,8 @@ class TorchModule(torch.nn.Module):
             for path, inner in self._inner:
                 inner.training = attrgetter(path)(self).training
             for path, weight in self._weights:
-                fill(weight, attrgetter(path)(self))
-            before = {path: fill(each, attrgetter(path)(self)).array for path, each in self._held()}
+                link(weight, attrgetter(path)(self))
+            before = {path: link(each, attrgetter(path)(self)).array for path, each in self._held()}
             result = function(*args, **kwargs)
             for path, buffer in self._held():
                 if buffer.array is not before[path]:  # such as a running mean
