@@ -137,3 +137,16 @@ def test_any_outputs_may_be_read_beside_a_gradient_that_ignores_its_own(flat, re
 
     for compiled, plain in zip(gradients(True), gradients(False), strict=True):
         np.testing.assert_allclose(compiled.numpy(), plain.numpy(), rtol=0, atol=1e-11)
+
+
+@pytest.mark.parametrize("width", [1, 3, 16, 17])
+@pytest.mark.parametrize("options", [{}, {"reverse": True, "checkpoint": True}, {"lengths": [4]}])
+def test_a_single_row_whose_state_fits_in_registers(width, options):
+    w, xs, state = (
+        leaf(*shape, dtype=np.float32) for shape in ([width], [9, 1, width], [1, width])
+    )
+
+    def step(x, h):
+        return h.sum(1), ts.tanh(ts.roll(h, 1, 1) * w + x)
+
+    assert_compiles_alike(step, xs, state, [w, xs, state], 1e-5, **options)

@@ -151,8 +151,10 @@ def _drawn(shape: Shape) -> Tensor:
 
 def draw_keys(calls: int, shapes: list[Shape]) -> list[Tensor]:
     """The keys that so many calls of a function would draw, if each draws keys of these shapes."""
+    if not shapes:
+        return []
     ends = np.cumsum([0, *map(math.prod, shapes)]).tolist()
-    keys: Any = _drawn((calls, ends[-1])) if shapes else None
+    keys = _drawn((calls, ends[-1]))
     return [keys[:, a:b].reshape(calls, *shape) for a, b, shape in zip(ends, ends[1:], shapes)]
 
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tinygrad_seq.compiler.codegen.matmul import emit_product
 from tinygrad_seq.compiler.codegen.nest import NestEmitter
+from tinygrad_seq.compiler.codegen.registers import Registers, fit_in_registers
 from tinygrad_seq.compiler.loops.fusion import Nest
 from tinygrad_seq.compiler.loops.hoisting import Phases, Stage
 from tinygrad_seq.compiler.loops.kernels import InnerLoop, buffers_of
@@ -98,15 +99,69 @@ class JobEmitter:
             code.copy_bytes(own, caller, size)
             if loop.is_backward:  # a short row joins in at an odd or an even step
                 code.copy_bytes(own + loop.layout.state, caller, size)
+        if fit_in_registers(loop.phases, code.module.target.vector_bytes):
+            with code.when(job.slots == 1):
+                self._one_row()
+            with code.when(job.slots != 1):
+                self._all_rows()
+        else:
+            self._all_rows()
+        for slot, caller, own, size in self._carried():
+            half = 1 if loop.is_backward else code.word(job.lengths, slot) & 1
+            code.copy_bytes(caller, own + half * loop.layout.state, size)
+
+    def _all_rows(self) -> None:
+        code, loop = self.code, self.loop
         with self._windows() as (start, stop):
             self._stages(loop.phases.before, self._records(start, stop, start))
             with code.loop(0, stop - start) as count:
                 step = stop - 1 - count if loop.is_backward else start + count
                 self._stages(loop.phases.during, self._records(step, step + 1, start))
             self._stages(loop.phases.after, self._records(start, stop, start))
-        for slot, caller, own, size in self._carried():
-            half = 1 if loop.is_backward else code.word(job.lengths, slot) & 1
-            code.copy_bytes(caller, own + half * loop.layout.state, size)
+
+    def _one_row(self) -> None:
+        code, job, loop, own = self.code, self.job, self.loop, Registers(self.code)
+        for buffer in (each for kernel in kernels_of(loop.phases) for each in buffers_of(kernel)):
+            if buffer in own:  # lanes that nobody writes must not hold slow numbers
+                code.clear_bytes(own[buffer], own.size)
+        carries = [carry for carry in loop.carries if carry.current.size]
+        for buffer, _ in carries:
+            code.copy_bytes(own[buffer], self.slots + buffer.offset, buffer.nbytes)
+        with code.loop(0, job.steps) as count:
+            record = job.steps - 1 - count if loop.is_backward else count
+            time, row = self._time_and_row(record)
+            residuals = self.header.residuals + (job.first_record + record) * loop.residuals
+
+            def pointer(buffer: Buffer) -> Register:
+                if buffer.space is Space.RESIDUALS:
+                    return residuals + buffer.offset
+                return own[buffer] if buffer in own else self._in_callers(buffer, time, row)
+
+            def emit(stages: list[Any]) -> None:
+                for stage in stages:
+                    if isinstance(stage, InnerLoop):
+                        with self._inner_loop(stage, own[stage.counter]):
+                            emit(stage.body + stage.updates)
+                    for nest in stage if isinstance(stage, list) else ():
+                        NestEmitter(code, nest, pointer, self._report, own).emit()
+
+            emit(loop.phases.during)
+            for current, following in carries:
+                whole_vector = 1 << (current.nbytes - 1).bit_length()
+                code.copy_bytes(own[current], own[following], whole_vector)
+        half = 1 if loop.is_backward else job.steps & 1
+        for buffer, _ in carries:
+            final = self.slots + half * loop.layout.state + buffer.offset
+            code.copy_bytes(final, own[buffer], buffer.nbytes)
+        for buffer, address in self.sums.items():
+            if buffer.size and (Space.SUM, buffer.offset) in own.variables:
+                code.copy_bytes(address, own[buffer], buffer.nbytes)
+
+    @contextmanager
+    def _inner_loop(self, loop: InnerLoop, counter: Register) -> Iterator[None]:
+        with self.code.loop(0, loop.length) as count:
+            self.code.store(loop.length - 1 - count if loop.reverse else count, counter)
+            yield
 
     def _carried(self) -> Iterator[tuple[Register, Register, Register, int]]:
         """For each slot and part of the state: the caller's copy, the loop's, and their size."""
@@ -161,9 +216,7 @@ class JobEmitter:
             if isinstance(stage, list):
                 self._row_by_row(stage, records)
             elif isinstance(stage, InnerLoop):
-                with self.code.loop(0, stage.length) as count:
-                    index = stage.length - 1 - count if stage.reverse else count
-                    self.code.store(index, self._origin(records, stage.counter)[0])
+                with self._inner_loop(stage, self._origin(records, stage.counter)[0]):
                     self._stages(stage.body + stage.updates, records)
             else:
                 origin = partial(self._origin, records)
@@ -176,15 +229,19 @@ class JobEmitter:
             time, row = self._time_and_row(records.first + index)
 
             def pointer(buffer: Buffer) -> Register:
-                if buffer.space is Space.ROW:
-                    return caller_array(code, buffer) + row * buffer.nbytes
-                if buffer.space is Space.STEP:
-                    return self._at_step(buffer, time, row)
+                if buffer.space in (Space.ROW, Space.STEP):
+                    return self._in_callers(buffer, time, row)
                 origin, stride = self._origin(records, buffer)
                 return origin + index * stride if stride else origin
 
             for nest in nests:
                 NestEmitter(code, nest, pointer, self._report).emit()
+
+    def _in_callers(self, buffer: Buffer, time: Register, row: Register) -> Register:
+        if buffer.space is Space.STEP:
+            return self._at_step(buffer, time, row)
+        start = caller_array(self.code, buffer)
+        return start + row * buffer.nbytes if buffer.space is Space.ROW else start
 
     def _time_and_row(self, record: Register) -> tuple[Register, Register]:
         time = self.code.word(self.job.times, record) + self.header.time_offset

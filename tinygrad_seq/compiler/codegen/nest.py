@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
@@ -40,8 +40,13 @@ class NestEmitter:
         nest: Nest,
         pointer: Callable[[Buffer], Register],
         report: Callable[[CheckIndex, Register], None],
+        padded: Container[Buffer] = (),
     ) -> None:
-        """`pointer` finds a buffer for the current row. `report` passes on a bad index."""
+        """`pointer` finds a buffer for the current row. `report` passes on a bad index.
+
+        The `padded` buffers have room for a whole vector anywhere, so they need no masked access.
+        """
+        self.padded = padded
         self.code, self.nest, self.report = code, nest, report
         *self.outer, self.length = nest[0].target.shape
         self.indices: list[Any] = [0] * len(self.outer)
@@ -191,6 +196,9 @@ class NestEmitter:
             return None
         return self.code.first_lanes(chunk.active, self.lanes)
 
+    def _is_padded(self, view: View, address: Register) -> bool:
+        return view.buffer in self.padded and not address.type.lanes
+
     def _position(self, view: View, chunk: Chunk) -> Any:
         """Of the chunk's first element."""
         steps = zip([*self.indices, chunk.start], view.strides)
@@ -233,7 +241,7 @@ class NestEmitter:
         if stride == 0:
             return code.load(type.times(0), address).splat(self.lanes)
         if stride == 1:
-            return code.load(type, address, mask)
+            return code.load(type, address, None if self._is_padded(view, address) else mask)
         lowest = address + (1 - self.lanes) * view.dtype.itemsize
         return _reversed(code.load(type, lowest, None if mask is None else _reversed(mask)))
 
@@ -242,7 +250,13 @@ class NestEmitter:
     ) -> None:
         address, stride = self._address(view, chunk, known or {})
         mask = self._mask(chunk)
-        if stride == 1:
+        if stride == 1 and mask is not None and self._is_padded(view, address):
+            is_last = view.is_whole() and not self.outer  # then nothing lies in the other lanes
+            self.code.store(
+                value if is_last else mask.select(value, self.code.load(value.type, address)),
+                address,
+            )
+        elif stride == 1:
             self.code.store(value, address, mask)
         else:
             assert stride == -1
