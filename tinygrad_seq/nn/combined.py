@@ -8,11 +8,15 @@ from typing import Any
 import numpy as np
 
 from tinygrad_seq import ops
-from tinygrad_seq.nn.arguments import require_probability
+from tinygrad_seq.nn.arguments import cast, require_probability, shape_of
 from tinygrad_seq.nn.cell import Cell
 from tinygrad_seq.nn.layers import dropout
+from tinygrad_seq.nn.module import parameter_dtype
+from tinygrad_seq.nn.recurrent import swapped, time_first
 from tinygrad_seq.nn.sequence_layer import SequenceLayer, Step
-from tinygrad_seq.tree import describe, tree_map
+from tinygrad_seq.nn.stream import batch_axes, batch_moved
+from tinygrad_seq.scan.api import scan
+from tinygrad_seq.tree import describe, flatten, tree_map
 
 
 class Bidirectional(SequenceLayer):
@@ -31,6 +35,11 @@ class Bidirectional(SequenceLayer):
         self, xs: Any, state: Any = None, context: Any = None, **options: Any
     ) -> tuple[Any, Any]:
         """Return the joined outputs, and the pair of final states. See `Recurrent.forward`."""
+        if options.get("until") is not None:
+            raise TypeError(
+                "a bidirectional layer cannot take until=, because its backward half starts from "
+                "the end of the sequence. Pass lengths=, or use one direction."
+            )
         onward, back = _shares(self, 2, state, context, options)
         ahead, first = _run(self.forward_layer, xs, onward)
         back["reverse"] = not back.get("reverse")
@@ -68,12 +77,51 @@ class Stack(SequenceLayer):
         self, xs: Any, state: Any = None, context: Any = None, **options: Any
     ) -> tuple[Any, Any]:
         """Return the last layer's outputs, and every final state. See `Recurrent.forward`."""
+        if options.get("until") is not None:
+            return self._step_by_step(xs, state, context, options)
         finals: list[Any] = []
         shares = _shares(self, len(self.layers), state, context, options)
         for layer, share in zip(self.layers, shares):
             xs, final = _run(layer, self._between(xs) if finals else xs, share)
             finals.append(final)
         return xs, tuple(finals)
+
+    def _step_by_step(
+        self, xs: Any, state: Any, context: Any, options: dict[str, Any]
+    ) -> tuple[Any, Any]:
+        """All layers in one scan, since `until` looks at all of their states after each step."""
+        dtype = parameter_dtype(self)
+        xs = cast(xs, dtype)
+        if self.batch_first:
+            xs, options = time_first(xs, options)
+        sizes = [each.shape[1] for each in flatten(xs)[0] if len(shape_of(each)) > 1]
+        if xs is None and state is not None:
+            pairs = zip(flatten(state)[0], batch_axes(self, state))
+            sizes = [shape_of(part)[axis] for part, axis in pairs if axis >= 0]
+        batch = sizes[0] if sizes else 1
+        state = cast(self._completed(state, batch), dtype)
+        axes, inner = tuple(batch_axes(self, state)), self.step_function(batch, context)
+        if options.get("resets") is not None:
+            fresh = cast(self._completed(options.get("reset_state"), batch), dtype)
+            options["reset_state"] = batch_moved(fresh, axes, True)
+
+        def step(x: Any, state: Any) -> tuple[Any, Any]:
+            y, state = inner(x, batch_moved(state, axes, False))
+            return y, batch_moved(state, axes, True)
+
+        if callable(until := options["until"]):
+            options["until"] = lambda state: until(batch_moved(state, axes, False))
+        ys, state = scan(step, xs, batch_moved(state, axes, True), **options)
+        return (tree_map(swapped, ys) if self.batch_first else ys), batch_moved(state, axes, False)
+
+    def _completed(self, state: Any, batch_size: int) -> Any:
+        """`state`, with initial states in place of None."""
+        count = len(self.layers)
+        parts = _parts(self, count, "state", (None,) * count if state is None else state)
+        return tuple(
+            layer.initial_state(batch_size) if part is None else part
+            for layer, part in zip(self.layers, parts)
+        )
 
     def _between(self, xs: Any) -> Any:
         if self.dropout and self.training:

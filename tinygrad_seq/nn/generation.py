@@ -10,10 +10,11 @@ from tinygrad_seq import ops
 from tinygrad_seq.autograd.tensor import Tensor
 from tinygrad_seq.nn.arguments import require_sizes
 from tinygrad_seq.nn.decoder import Decoder, Function, decoding
+from tinygrad_seq.nn.stream import batch_moved
 from tinygrad_seq.ops.random import categorical
 from tinygrad_seq.scan.api import scan
 
-_FIRST_CHUNK = 16  # steps before the first look at whether every row has ended
+_MOST_AT_ONCE = 1 << 20  # steps in one scan, whose output has room for all of them
 
 
 class Generated(NamedTuple):
@@ -71,31 +72,47 @@ def generate(
         source = Decoder("generate", decoder, start, state, context, end, embed, output)
         decode, first, state = source.begin(1, compile)
 
-        def step(_: None, carry: tuple[Tensor, Any]) -> tuple[Any, Any]:
-            logits, state = decode(*carry)
+        # A row waits after its end only if we are sure where it is in every part of the state.
+        by_row = end is not None and source.has_plain_rows()
+        axes = tuple(source.axes) if by_row else ()
+
+        def step(_: None, carry: _Carry) -> tuple[Tensor, _Carry]:
+            logits, state = decode(carry.tokens, batch_moved(carry.state, axes, False))
             peak = logits.max(-1, keepdims=True)
             if temperature == 0:
                 tokens = logits.argmax(-1)
             else:
                 tokens = categorical((_likeliest(logits, top_k) - peak) / temperature)
-            return (tokens, peak), (tokens, state)
+            running = ~carry.ended
+            undefined = carry.undefined | (running & ~(abs(peak[:, 0]) < np.inf))
+            ended = carry.ended if end is None else carry.ended | (tokens == end) | undefined
+            lengths, state = carry.lengths + running, batch_moved(state, axes, True)
+            return tokens, _Carry(tokens, state, lengths, ended, undefined)
 
-        carry, done = (first, state), 0
+        def until(carry: _Carry) -> Tensor:
+            return carry.ended if by_row else carry.ended.all()
+
+        nothing, zeros = ops.zeros(source.batch, bool), ops.zeros(source.batch, np.int64)
+        carry = _Carry(first, batch_moved(state, axes, True), zeros, nothing, nothing)
         chunks = [np.zeros((0, source.batch), np.int64)]
-        lengths, running = np.zeros(source.batch, np.int64), np.ones(source.batch, bool)
-        while done < steps and running.any():
-            count = steps if end is None else min(max(done, _FIRST_CHUNK), steps - done)
-            (chosen, peaks), carry = scan(step, None, carry, steps=count, compile=compile)
-            tokens = chosen.numpy()
-            ends = tokens == (-1 if end is None else end)
-            real = running & (ends.cumsum(0) - ends == 0)
-            if not np.isfinite(peaks.numpy()[real]).all():
+        for done in range(0, steps, _MOST_AT_ONCE):
+            count, ending = min(steps - done, _MOST_AT_ONCE), None if end is None else until
+            tokens, carry = scan(step, None, carry, count, compile=compile, until=ending)
+            if carry.undefined.numpy().any():
                 raise source.undefined()
-            chunks.append(np.where(real, tokens, end or 0))
-            lengths += real.sum(0)
-            running &= ~ends.any(0)
-            done += count
-    return Generated(np.concatenate(chunks)[: lengths.max()], lengths)
+            chunks.append(tokens.numpy()[: carry.lengths.numpy().max() - done])
+            if carry.ended.numpy().all():
+                break
+    tokens, lengths = np.concatenate(chunks), carry.lengths.numpy().copy()
+    return Generated(np.where(np.arange(len(tokens))[:, None] < lengths, tokens, end or 0), lengths)
+
+
+class _Carry(NamedTuple):
+    tokens: Tensor
+    state: Any
+    lengths: Tensor
+    ended: Tensor
+    undefined: Tensor  # whether a row has had logits that give no distribution
 
 
 def _likeliest(logits: Tensor, count: int | None) -> Tensor:

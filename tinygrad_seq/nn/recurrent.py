@@ -54,16 +54,13 @@ class Recurrent(SequenceLayer):
             state: by default `cell.initial_state(batch)`. Rows that `resets` marks go back to that
                 default, not to this argument.
             context: a dict of keyword arguments for `cell.begin`.
-            options: those of `ts.scan`, such as `lengths`, `resets`, `reverse` and `compile`.
+            options: those of `ts.scan`, such as `lengths`, `resets`, `until` and `compile`.
         """
         cell = self.cell
         dtype = parameter_dtype(cell)
         xs = cast(xs, dtype)
         if self.batch_first:
-            xs = tree_map(_swapped, xs)
-            for name in ("mask", "resets"):
-                if options.get(name) is not None:
-                    options[name] = _swapped(ops.as_tensor(options[name]))
+            xs, options = time_first(xs, options)
         try:
             cell.check_sequence(xs)
             batch = self._batch_size(xs, state, context)
@@ -102,7 +99,7 @@ class Recurrent(SequenceLayer):
             if suspect is None:
                 raise
             raise suspect from error
-        return (tree_map(_swapped, ys) if self.batch_first else ys), state
+        return (tree_map(swapped, ys) if self.batch_first else ys), state
 
     def _batch_size(self, xs: Any, state: Any, context: Any) -> int:
         if isinstance(xs, Tensor) and xs.array.ndim > 2:
@@ -133,7 +130,14 @@ class Recurrent(SequenceLayer):
         return "batch_first=True" if self.batch_first else ""
 
 
-def _swapped(value: Any) -> Any:
+def time_first(xs: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The input and the scan options of a `batch_first` layer, as a scan takes them."""
+    flags = [name for name in ("mask", "resets") if options.get(name) is not None]
+    return tree_map(swapped, xs), options | {n: swapped(ops.as_tensor(options[n])) for n in flags}
+
+
+def swapped(value: Any) -> Any:
+    """`value` with time and batch exchanged."""
     return ops.swapaxes(value, 0, 1) if len(shape_of(value)) > 1 else value
 
 

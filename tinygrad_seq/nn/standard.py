@@ -64,6 +64,8 @@ class StandardStack(Stack):
         """
         if state is None and "hx" in options:
             state = options.pop("hx")
+        if options.get("until") is not None:
+            return super().forward(xs, state, context, **options)
         if state is not None or options.get("reset_state") is not None:
             xs = cast(xs, None) if type(xs) is list else xs
             shape = shape_of(xs)
@@ -89,6 +91,9 @@ class StandardStack(Stack):
             return y, self._joined(states)
 
         return step
+
+    def _completed(self, state: Any, batch_size: int) -> Any:
+        return self.initial_state(batch_size) if state is None else state
 
     def _state_sizes(self) -> tuple[int, ...]:
         return (self.hidden_size,)

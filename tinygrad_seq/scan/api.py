@@ -15,11 +15,12 @@ from tinygrad_seq.errors import CompileError, warn_not_compiled
 from tinygrad_seq.native import target
 from tinygrad_seq.ops.random import private_stream
 from tinygrad_seq.scan.arguments import Call, checked, twin
-from tinygrad_seq.scan.compiled import run_compiled
+from tinygrad_seq.scan.compiled import prepare, run_compiled
 from tinygrad_seq.scan.first_steps import FirstSteps, Ready, from_earlier_call
 from tinygrad_seq.scan.loop import run_loop
 from tinygrad_seq.scan.padding import require_batch_axis
 from tinygrad_seq.scan.steps import Pair
+from tinygrad_seq.scan.until import run_until
 
 
 def scan(
@@ -34,6 +35,7 @@ def scan(
     reverse: bool = False,
     checkpoint: bool = False,
     compile: bool | None = None,
+    until: Callable[[Any], Any] | None = None,
 ) -> tuple[Any, Any]:
     """Run `y, state = step(x, state)` along the first axis of `xs`. Return `(ys, final state)`.
 
@@ -53,8 +55,12 @@ def scan(
         compile: None compiles the step to native code, or else warns and runs the loop. True
             raises `CompileError` in place of the warning. False runs the loop, so that `print`
             and `breakpoint()` work; `TINYGRAD_SEQ_COMPILE=0` makes that the default.
+        until: after each step, `until(state)` gives a boolean for each row, or a single one. A row
+            ends at its first true, and its later steps are padding. The loop stops when all have.
     """
-    call = checked(step, xs, state, steps, lengths, mask, resets, reset_state, reverse, checkpoint)
+    call = checked(
+        step, xs, state, steps, lengths, mask, resets, reset_state, reverse, checkpoint, until
+    )
     if call.loop.length == 0 or not (call.loop.mask is None or call.loop.mask.any()):
         call.read_mask()
         return call.results(*_without_steps(call))
@@ -65,19 +71,18 @@ def run(call: Call, compile: bool | None, on_compiled: Callable[[Any, Any], Pair
     """The plain loop's results, or what `on_compiled` makes of an operation and its inputs."""
     compile = is_exported() or compile
     wanted = target.compiles_by_default() if compile is None else compile
-    step = call.step
-    if wanted and not is_watched():
-        if (prepared := from_earlier_call(call)) is not None:
-            return on_compiled(*prepared)
+    step, prepared, until = call.step, None, call.flat.until is not None
+    if wanted and not is_watched() and (prepared := from_earlier_call(call)) is None:
         step = FirstSteps(call, _raise if compile else warn)
-    try:
-        results = run_loop(step, call.xs, call.state, call.loop)
-    except Ready as ready:
-        prepared = ready.prepared
-    else:
-        call.read_mask()
-        return results
-    return on_compiled(*prepared)
+    if prepared is None:
+        try:
+            results = run_loop(step, call.xs, call.state, call.loop, until)
+        except Ready as ready:
+            prepared = ready.prepared
+        else:
+            call.read_mask()
+            return results
+    return run_until(call, *prepared) if until else on_compiled(*prepare(call, *prepared))
 
 
 def _raise(error: CompileError) -> None:
@@ -104,7 +109,7 @@ def _without_steps(call: Call) -> Pair:
     """Zero outputs and the initial state."""
     x, ys = [ops.zeros(each.shape[1:], each.dtype) for each in call.xs], []
     # Only the step knows the shapes of its outputs, so a copy of it runs once.
-    call.flat.step = scratch_copy(call.flat.step)
+    call.flat.step, call.flat.until = scratch_copy(call.flat.step), None
     with override(observers=()), private_stream(0), np.errstate(all="ignore"):
         outputs, _ = call.step(x, list(map(twin, call.state)))
     for y in outputs:

@@ -20,10 +20,15 @@ from tinygrad_seq.tree import Structure, describe, flatten, leaves_like, unflatt
 
 
 class FlatStep:
-    """The user's step as a `Step`, with a check of what it returns."""
+    """The user's step as a `Step`, with a check of what it returns.
 
-    def __init__(self, step: Any, x_structure: Structure, state_structure: Structure) -> None:
-        self.step = step
+    With `until`, it has one more output: whether each row, or all of them, now ends.
+    """
+
+    def __init__(
+        self, step: Any, x_structure: Structure, state_structure: Structure, until: Any = None
+    ) -> None:
+        self.step, self.until = step, until
         self.x_structure = x_structure
         self.state_structure = state_structure
         self.y_structure: Structure = ...  # known after the first call
@@ -54,7 +59,27 @@ class FlatStep:
                 f"a step must return outputs nested alike at every step, but they changed to "
                 f"{describe(result[0])}; return zeros where there is nothing to report"
             )
-        return [as_leaf(leaf) for leaf in y], new
+        y = [as_leaf(leaf) for leaf in y]
+        return y if self.until is None else [*y, self._ends(x, y, new)], new
+
+    def _ends(self, x: list[Tensor], y: list[Tensor], state: list[Tensor]) -> Tensor:
+        result = self.until(unflatten(self.state_structure, map(twin, state)))
+        ends = as_leaf(result) if isinstance(result, (Tensor, np.ndarray, np.bool_, bool)) else None
+        if ends is None or ends.dtype != bool or ends.shape[1:] != (1,) * (ends.ndim - 1):
+            raise ValueError(
+                "expected until= to return one boolean for each row, or a single one, but got "
+                f"{describe(result)}{'' if ends is None else f' of {ends.dtype}'}. Compare, and "
+                "reduce over the features, as in `(abs(h) < 1e-6).all(-1)`."
+            )
+        if ends.size == 1:
+            return ends.reshape(()) if ends.ndim else ends
+        if any(each.shape[:1] != ends.shape[:1] for each in x + y + state):
+            raise ValueError(
+                f"until= gave {len(ends)} booleans, so the step's input, output and state each "
+                f"need that batch axis first, but are {describe(x)}, {describe(y)} and "
+                f"{describe(state)}. Repeat shared values along the batch, or return one boolean."
+            )
+        return ends.reshape(len(ends)) if ends.ndim > 1 else ends
 
 
 def twin(tensor: Tensor) -> Tensor:
@@ -105,16 +130,22 @@ def checked(
     reset_state: Any = None,
     reverse: bool = False,
     checkpoint: bool = False,
+    until: Any = None,
 ) -> Call:
     """Check and flatten the arguments of `scan`."""
     if not callable(step):
         raise TypeError(f"scan expected a function step(x, state) first, but got {describe(step)}")
+    if not (until is None or callable(until)):
+        raise TypeError(
+            f"scan expected until= to be a function of the state, but got {describe(until)}. For "
+            "ends that you know beforehand, pass lengths=."
+        )
     x_leaves, x_structure = flatten(xs)
     state_leaves, state_structure = flatten(state)
     x_leaves = [as_leaf(leaf) for leaf in x_leaves]
     state_leaves = [twin(as_leaf(leaf)) for leaf in state_leaves]
     length = _length(x_leaves, steps)
-    flat = FlatStep(step, x_structure, state_structure)
+    flat = FlatStep(step, x_structure, state_structure, until)
     scan = Call(
         flat, flat, x_leaves, state_leaves, Loop(length, bool(reverse), None), bool(checkpoint)
     )

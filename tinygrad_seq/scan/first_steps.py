@@ -13,13 +13,12 @@ from tinygrad_seq.capture.guards import kinds
 from tinygrad_seq.capture.trace import reason
 from tinygrad_seq.compiler.passes.legalising import require_supported
 from tinygrad_seq.errors import CompileError
-from tinygrad_seq.ir.scan import Scan
 from tinygrad_seq.scan.arguments import Call
-from tinygrad_seq.scan.compiled import TracedStep, prepare
+from tinygrad_seq.scan.compiled import TracedStep
 from tinygrad_seq.scan.steps import Pair, as_graph, flattened, number_type, widens
 from tinygrad_seq.tree import classes_in
 
-Prepared = tuple[Scan, list[Tensor]]
+Prepared = tuple[TracedStep, list[Tensor]]  # and its consts
 
 
 class Ready(Exception):
@@ -30,21 +29,23 @@ class Ready(Exception):
 
 
 def from_earlier_call(call: Call) -> Prepared | None:
-    """The scan as one operation, if its step has been traced before and is still the same."""
+    """The step's graph, if it has been traced before and is still the same."""
     found = reused(_root(call), _kind_of_call(call))
     if found is None:
         return None
     call.flat.y_structure = found[0].y_structure
-    return prepare(call, *found)
+    return found
 
 
 def _root(call: Call) -> Any:
-    return (call.flat.step, *call.fresh) if call.fresh else call.flat.step
+    others = call.fresh if call.flat.until is None else (call.flat.until, *call.fresh)
+    return (call.flat.step, *others) if others else call.flat.step
 
 
 def _kind_of_call(call: Call) -> Hashable:
     nesting = call.flat.x_structure, call.flat.state_structure
-    return nesting, call.step is call.flat, *kinds(call.xs + call.state, len(call.xs))
+    options = call.step is call.flat, call.flat.until is None
+    return nesting, options, *kinds(call.xs + call.state, len(call.xs))
 
 
 class FirstSteps:
@@ -93,4 +94,4 @@ class FirstSteps:
             cause, _, remedy = str(error).partition("\n")
             raise CompileError(f"{cause.rstrip('.')}, in {capture.line()}\n{remedy}") from None
         capture.accept(_kind_of_call(call), traced, step)
-        return prepare(call, step, capture.consts(traced))
+        return step, capture.consts(traced)

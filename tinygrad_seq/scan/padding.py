@@ -1,4 +1,4 @@
-"""Padding and resets, as wrappers around a step. These wrappers define what the options mean."""
+"""Padding, resets and ends, as wrappers around a step. These define what the options mean."""
 
 from __future__ import annotations
 
@@ -56,12 +56,48 @@ def with_padding(step: Step) -> Step:
         for each, own in zip(given, x):
             each.name = own.name
         y, new = step(given[: len(x)], given[len(x) :])
-        require_batch_axis(y, len(real))
+        if real.ndim:
+            require_batch_axis(y, len(real))
         y = [_by_row(SELECT, real, each, typed_like(each, ops.as_tensor(0))) for each in y]
         state = [typed_like(a, b) if widens(b, a) else b for a, b in zip(new, state)]
         return y, [_by_row(SELECT, real, *pair) for pair in zip(new, state)] + given
 
     return padded
+
+
+def with_ending(step: Step, is_masked: bool) -> Step:
+    """`step`, whose last output says which rows end. Their later steps are padding.
+
+    After the state it carries which rows are running, how many steps each has taken, and the
+    arguments of the last step. If it `is_masked`, its last input says which rows are real.
+    """
+
+    def ending(inputs: list[Tensor], carried: list[Tensor]) -> Pair:
+        x, ends = inputs[: len(inputs) - is_masked], list[Tensor]()
+        parts = (len(carried) - len(x) - 2) // 2
+        running, taken, *last = carried[parts:]
+        real = running & inputs[-1] if is_masked else running
+        y, new = with_padding(without_ends(step, ends))([*x, real], carried[:parts] + last)
+        progress = [still_running(running, real, ends[0]), taken + real.astype(taken.dtype)]
+        return y, new[:parts] + progress + new[parts:]
+
+    return ending
+
+
+def without_ends(step: Step, ends: list[Tensor]) -> Step:
+    """`step`, which appends its last output to `ends` and returns the others."""
+
+    def plain(x: list[Tensor], state: list[Tensor]) -> Pair:
+        y, state = step(x, state)
+        ends.append(y[-1])
+        return y[:-1], state
+
+    return plain
+
+
+def still_running(running: Any, real: Any, ends: Any) -> Any:
+    """A row can end itself only at a real step. A single boolean ends all rows."""
+    return running & ~(ends & real if ends.ndim else ends)
 
 
 def first_arguments(
