@@ -124,7 +124,7 @@ if TYPE_CHECKING:
     from tinygrad_seq.check.explain import explain
     from tinygrad_seq.checkpoint import load, save
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "CompileError",
