@@ -14,7 +14,7 @@ from tests.check.random_cells import random_case
 from tests.ops.table import TABLE
 from tinygrad_seq import nn
 from tinygrad_seq.autograd.accumulation import SparseGradient
-from tinygrad_seq.scan.compiled import CompiledScan
+from tinygrad_seq.ir.scan import Scan
 
 X, XS = normal(3, 4), normal(4, 2, 3)
 PRIMITIVES = [row for row in TABLE if row.primitive is not None and row.differentiable]
@@ -218,12 +218,12 @@ def test_a_rule_that_cannot_be_differentiated_again():
 
 
 def test_a_compiled_gradient_that_differs_from_the_rules_is_blamed_on_the_compiler(monkeypatch):
-    right = CompiledScan.backward
+    right = Scan.backward
 
     def wrong(*args):
         return [None if grad is None else 1.01 * grad for grad in right(*args)]
 
-    monkeypatch.setattr(CompiledScan, "backward", wrong)
+    monkeypatch.setattr(Scan, "backward", wrong)
     layer = nn.GRU(3, 2)
     assert ts.gradcheck(layer, XS, compile=False).passed
     (cause,) = failure(lambda xs: layer(xs), XS).causes

@@ -6,7 +6,7 @@ import pytest
 import tinygrad_seq as ts
 from tests.check.helpers import failure, function, normal, statuses
 from tinygrad_seq import nn
-from tinygrad_seq.scan.compiled import CompiledScan
+from tinygrad_seq.ir.scan import Scan
 
 U = np.random.default_rng(1).normal(size=(32, 32))
 H0 = np.random.default_rng(2).normal(size=(1, 32))
@@ -78,12 +78,12 @@ def test_the_right_chaotic_cell_passes_and_is_not_called_ok(reverse):
 
 
 def test_a_wrong_compiled_gradient_is_found_on_the_first_steps(monkeypatch):
-    right = CompiledScan.backward
+    right = Scan.backward
 
     def wrong(*args):
         return [None if grad is None else 1.01 * grad for grad in right(*args)]
 
-    monkeypatch.setattr(CompiledScan, "backward", wrong)
+    monkeypatch.setattr(Scan, "backward", wrong)
     (cause,) = failure(Chaotic(lambda h: h), normal(120, 2, 32)).causes
     assert cause.kind == "compiler"
 
