@@ -49,9 +49,22 @@ def test_a_float16_layer_has_the_loop_s_gradients(cell, checkpoint):
         np.testing.assert_allclose(compiled.numpy(), plain.numpy(), rtol=0, atol=rounding)
 
 
-def test_a_float16_stream_warns_and_runs_in_python():
-    layer = nn.Recurrent(nn.GRUCell(2, 3)).astype(np.float16)
-    x = np.ones((1, 2), np.float16)
-    with pytest.warns(ts.NotCompiledWarning, match="float16"):
-        y = layer.stream()(x)
-    np.testing.assert_array_equal(y, layer(x[None], compile=False)[0].numpy()[0], strict=True)
+@pytest.mark.parametrize("batch", [1, 4])
+@pytest.mark.parametrize("cell", [nn.GRUCell, nn.LSTMCell])
+@pytest.mark.filterwarnings("error")
+def test_a_float16_stream_compiles_and_gives_the_scan_s_bits(cell, batch):
+    layer = nn.Recurrent(cell(2, 3)).astype(np.float16)
+    xs = np.random.default_rng(2).normal(size=(5, batch, 2)).astype(np.float16)
+    ys, final = layer(xs, compile=True)
+    stream = layer.stream()
+    outputs = [stream(x) for x in xs[:2]]
+    middle = stream.state
+    stream(xs[0])
+    stream.state = middle
+    outputs += [stream(x) for x in xs[2:]]
+    np.testing.assert_array_equal(np.stack(outputs), ys.numpy(), strict=True)
+    ts.tree_map(
+        lambda a, b: np.testing.assert_array_equal(np.asarray(a), b.numpy(), strict=True),
+        stream.state,
+        final,
+    )

@@ -6,7 +6,8 @@ import pytest
 
 import tinygrad_seq as ts
 from tests.compiler.agreement import traced
-from tinygrad_seq.compiler.runtime import fused, program
+from tinygrad_seq.compiler.codegen import fused
+from tinygrad_seq.compiler.runtime import program
 from tinygrad_seq.native import jit, threads, tiles
 from tinygrad_seq.native.target import Target
 
@@ -54,12 +55,12 @@ def test_the_loops_of_an_lstm(target, monkeypatch, own_caches):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_the_product(target, dtype):
-    assert "fmla" in assembly(str(tiles.emit_product(target, np.dtype(dtype))), target)
+def test_the_matmul(target, dtype):
+    assert "fmla" in assembly(str(tiles.emit_matmul(target, np.dtype(dtype))), target)
 
 
 @pytest.mark.parametrize("summed", [False, True])
-def test_a_sweep(target, summed):
+def test_a_fused_kernel(target, summed):
     graph = traced(
         lambda x, _: ([ts.tanh(x[0] + x[1])], []), [ts.ones(()), ts.ones(())], []
     ).graph()

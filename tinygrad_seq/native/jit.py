@@ -11,6 +11,14 @@ from typing import Any
 from tinygrad_seq.native.lock import compiling
 from tinygrad_seq.native.target import Target, host
 
+_symbols: dict[str, Callable[[], int]] = {}
+
+
+def symbol(name: str, find: Callable[[], int]) -> str:
+    """Let any module use the function `name`. `find` gives its address when one is linked."""
+    _symbols[name] = find
+    return name
+
 
 def prepare(module: Any, target: Target) -> Any:
     """Verify and tidy a parsed module. Return a machine to generate its code."""
@@ -70,6 +78,9 @@ class MachineCode:
             module = parts.enter_context(llvm.parse_assembly(text, context))
             machine = prepare(module, host())
             self._engine = parts.enter_context(llvm.create_mcjit_compiler(module, machine))
+            for function in module.functions:
+                if function.is_declaration and function.name in _symbols:
+                    self._engine.add_global_mapping(function, _symbols[function.name]())
             self._engine.finalize_object()
 
     def address(self, name: str) -> int:

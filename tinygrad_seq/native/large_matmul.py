@@ -1,7 +1,7 @@
-"""Large matrix products outside a scan.
+"""Large matmuls outside a scan.
 
 NumPy would hand these to its BLAS library, whose threads then spin for a while and take the cores
-from ours: one such product between two scans can halve their speed.
+from ours: one such matmul between two scans can halve their speed.
 """
 
 from __future__ import annotations
@@ -10,12 +10,12 @@ import array
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from tinygrad_seq.native import float_errors, memory, target, threads, tiles
-from tinygrad_seq.native.jit import MachineCode, keep_forever
+from tinygrad_seq.native.jit import MachineCode, keep_forever, symbol
 from tinygrad_seq.native.values import POINTER
 
 NATIVE_FROM = 1 << 18  # multiply-adds; OpenBLAS stays on one thread below this
@@ -24,25 +24,29 @@ THREADED_FROM = 1 << 21
 DEEPEST, DEEPEST_TILED = 1 << 12, 1 << 16
 
 
-class Routines(NamedTuple):
-    multiply: int  # addresses, for generated code to call
-    pack: int
-    pack_and_multiply: Callable[..., None]
-
-
 @functools.cache
-def routines(dtype: np.dtype) -> Routines:
-    """The product for one dtype, compiled on first use."""
-    module = tiles.emit_product(target.host(), dtype)
+def _machine_code(dtype: np.dtype) -> MachineCode:
+    """The matmul for one dtype, compiled on first use."""
+    module = tiles.emit_matmul(target.host(), dtype)
     code = module.function("pack_and_multiply", POINTER, POINTER)
     table, mailboxes = code.parameters
     # The table holds the two tasks' numbers of parts, and then their arguments.
     packing, multiplication = table + 16, table + 16 + 8 * len(tiles.Packing._fields)
     for index, (name, arguments) in enumerate([("pack", packing), ("multiply", multiplication)]):
-        task, parts = code.pointer_to(module.functions[name]), code.word(table, index)
-        code.call(threads.fork_join_address(), [mailboxes, task, arguments, parts])
-    built = keep_forever(MachineCode(str(module)))
-    return Routines(built.address("multiply"), built.address("pack"), built.function(code.name, 2))
+        task = code.pointer_to(module.functions[tiles.task_name(name, dtype)])
+        code.call(threads.FORK_JOIN, [mailboxes, task, arguments, code.word(table, index)])
+    return keep_forever(MachineCode(str(module)))
+
+
+@functools.cache
+def _pack_and_multiply(dtype: np.dtype) -> Callable[..., None]:
+    return _machine_code(dtype).function("pack_and_multiply", 2)
+
+
+def task_symbol(task: str, dtype: np.dtype) -> str:
+    """The name by which other code calls the tiles' "multiply" or "pack"."""
+    name = tiles.task_name(task, dtype)
+    return symbol(name, lambda: _machine_code(dtype).address(name))
 
 
 def matmul(a: Any, b: Any) -> Any:
@@ -54,7 +58,7 @@ def matmul(a: Any, b: Any) -> Any:
             return _in_passes(a, b, DEEPEST_TILED if is_tiled else DEEPEST)
     if b.ndim == 2 and a.size * b.shape[1] < NATIVE_FROM:
         return a @ b
-    out = _product(a, b)
+    out = _tiled_or_numpy(a, b)
     if out.size * depth >= NATIVE_FROM and out.dtype.kind == "f" and float_errors.are_trapped():
         _report_errors(a, b, out)
     return out
@@ -71,17 +75,17 @@ def _in_passes(a: Any, b: Any, depth: int) -> Any:
 
 
 def _report_errors(a: Any, b: Any, out: np.ndarray) -> None:
-    """Have NumPy repeat a suspect product on this thread, the only one whose errors it sees."""
+    """Have NumPy repeat a suspect matmul on this thread, the only one whose errors it sees."""
     sizes, limits = np.abs(out), np.finfo(out.dtype)
     if not limits.tiny <= sizes.min() <= sizes.max() <= limits.max:
         np.vecdot(memory.contiguous(a)[..., None, :], memory.contiguous(b.mT)[..., None, :, :])
 
 
 def _suits_tiles(a: Any, b: Any) -> bool:
-    return b.ndim == 2 and a.dtype.char in "fd" and a.dtype == b.dtype and target.available()
+    return b.ndim == 2 and a.dtype.char in "fd" and a.dtype == b.dtype and target.is_enabled()
 
 
-def _product(a: Any, b: Any) -> Any:
+def _tiled_or_numpy(a: Any, b: Any) -> Any:
     if not _suits_tiles(a, b):
         return a @ b
     out = memory.empty((*a.shape[:-1], b.shape[1]), a.dtype)
@@ -96,7 +100,7 @@ def _product(a: Any, b: Any) -> Any:
 def _multiply(left: np.ndarray, right: np.ndarray, out: np.ndarray) -> None:
     host, dtype = target.host(), out.dtype
     if len(left) == 1 and right.strides[0] == dtype.itemsize:
-        # Packing would cost more than the product, so let the vector be the packed side.
+        # Packing would cost more than the matmul, so let the vector be the packed side.
         left, right, out = right.T, left.T, out.reshape(-1, 1)
     (rows, depth), columns = left.shape, right.shape[1]
     parts = threads.get_num_threads() if rows * depth * columns >= THREADED_FROM else 1
@@ -131,4 +135,4 @@ def _multiply(left: np.ndarray, right: np.ndarray, out: np.ndarray) -> None:
         column_parts=parts if by_columns else 1,
     )
     table = array.array("q", (packing_parts, parts, *packing, *multiplication))
-    threads.call(routines(dtype).pack_and_multiply, table.buffer_info()[0], parts)
+    threads.call(_pack_and_multiply(dtype), table.buffer_info()[0], parts)

@@ -22,6 +22,11 @@ class Module:
         self.functions[name] = Function(self, name, parameters)
         return self.functions[name]
 
+    def declare(self, name: str, parameters: Sequence[Type], returns: Type | None = None) -> None:
+        """Say that a function is defined elsewhere."""
+        types = ", ".join(map(str, parameters))
+        self.declarations[name] = f"declare {returns or 'void'} @{name}({types})"
+
     def __str__(self) -> str:
         return "\n".join([*self.declarations.values(), *map(str, self.functions.values())])
 
@@ -70,20 +75,20 @@ class Function:
         """`value`, which if it is a Python number becomes a 64-bit integer."""
         return value if isinstance(value, Register) else self.constant(INT, value)
 
-    def pointer_to(self, function: Function) -> Register:
-        return Register(self, POINTER, f"@{function.name}")
+    def pointer_to(self, task: Function | str) -> Register:
+        """The address of a function of this module, or of a named `task(arguments, part)`."""
+        if isinstance(task, str):
+            self.module.declare(task, [POINTER, INT])
+        return Register(self, POINTER, f"@{task if isinstance(task, str) else task.name}")
 
-    def call(self, callee: Any, arguments: Sequence[Any], returns: Type | None = None) -> Any:
-        """Call a function of this module, one that is named, or one at an address."""
+    def call(
+        self, callee: Register | str, arguments: Sequence[Any], returns: Type | None = None
+    ) -> Any:
+        """Call a function through a pointer, or by a name that the linker will find."""
         arguments = [self.integer(each) for each in arguments]
         if isinstance(callee, str):
-            types = ", ".join(str(each.type) for each in arguments)
-            self.module.declarations[callee] = f"declare {returns or 'void'} @{callee}({types})"
-            name = f"@{callee}"
-        elif isinstance(callee, Function):
-            name = f"@{callee.name}"
-        else:
-            name = POINTER.spell(callee) if isinstance(callee, int) else callee.name
+            self.module.declare(callee, [each.type for each in arguments], returns)
+        name = f"@{callee}" if isinstance(callee, str) else callee.name
         instruction = f"call {returns or 'void'} {name}({', '.join(map(str, arguments))})"
         return self.emit(returns, instruction) if returns else self.do(instruction)
 

@@ -22,14 +22,15 @@ INSTALLED = (
     else math.inf
 )
 
-# NumPy's C ABI fixes where an array object keeps these, in bytes from its `id`.
-DATA_FIELD, NDIM_FIELD, _, STRIDES_FIELD = (object.__basicsize__ + 8 * n for n in range(4))
-_pointer_at = ctypes.c_size_t.from_address
+_as_bytes = (ctypes.c_char * 0).from_buffer
 
 
 def address(array: np.ndarray) -> int:
-    """`array.ctypes.data`, several times faster."""
-    return _pointer_at(id(array) + DATA_FIELD).value
+    """Where an array's first element is."""
+    try:
+        return ctypes.addressof(_as_bytes(array))  # several times faster than `array.ctypes`
+    except TypeError:  # it is read-only, or not contiguous
+        return array.ctypes.data
 
 
 class _Pool:

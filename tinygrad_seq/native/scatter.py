@@ -34,7 +34,7 @@ def add_rows(table: np.ndarray, rows: np.ndarray, values: np.ndarray) -> None:
     """`table[rows[n]] += values[n]` for each n in turn, on a C-ordered matrix. Rows may repeat."""
     count, width = values.shape
     is_large = values.size >= NATIVE_FROM and width > 1 and values.dtype.char in "fd"
-    is_native = is_large and target.available() and not float_errors.are_trapped()
+    is_native = is_large and target.is_enabled() and not float_errors.are_trapped()
     if is_native and rows.min() >= 0 and rows.max() < len(table):
         arrays = table, np.ascontiguousarray(rows, np.int64), memory.contiguous(values)
         _routine(table.dtype, values.dtype)(*map(memory.address, arrays), count, width)

@@ -43,6 +43,11 @@ def compiles_by_default() -> bool:
     return os.environ.get("TINYGRAD_SEQ_COMPILE") != "0"
 
 
+def is_enabled() -> bool:
+    """Whether to generate code that nobody asked for by name, as for a large array."""
+    return compiles_by_default() and available()
+
+
 def supports(dtype: np.dtype) -> bool:
     """Whether steps that use `dtype` can be compiled."""
     return dtype.kind != "f" or dtype.itemsize <= 8

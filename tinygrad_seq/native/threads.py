@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_seq.native import memory
-from tinygrad_seq.native.jit import MachineCode, keep_forever
+from tinygrad_seq.native.jit import MachineCode, keep_forever, symbol
 from tinygrad_seq.native.llvm_ir import Function, Module, Variable
 from tinygrad_seq.native.target import Target, host
 from tinygrad_seq.native.values import BOOL, INT, INT32, POINTER, Register
@@ -71,7 +71,6 @@ def _set_state(code: Function, mailbox: Register, state: int) -> None:
     code.do(f"store atomic i64 {state}, {mailbox} release, align 8")
 
 
-@functools.cache
 def _yield_address() -> int:
     """The system's function that offers this thread's core to another."""
     if sys.platform == "win32":
@@ -81,11 +80,14 @@ def _yield_address() -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
+_OFFER_CORE = symbol("offer_core", _yield_address)
+
+
 def _pause(code: Function, rounds: Variable) -> None:
     """One round of waiting. On a busy machine, the thread waited for may need this very core."""
     rounds.value += 1
     with code.when(rounds.value % _ROUNDS_PER_YIELD == 0):
-        code.call(_yield_address(), [])
+        code.call(_OFFER_CORE, [])
     if code.module.target.is_x86:
         code.call("llvm.x86.sse2.pause", [])
     elif code.module.target.is_arm:
@@ -104,7 +106,7 @@ def emit_team(target: Target) -> Module:
     """The native side: `fork_join(mailboxes, task, arguments, parts)` and the workers' `watch`."""
     module = Module(target)
 
-    code = module.function("fork_join", POINTER, POINTER, POINTER, INT)
+    code = module.function(FORK_JOIN, POINTER, POINTER, POINTER, INT)
     mailboxes, task, arguments, parts = code.parameters
     alone = (mailboxes == 0) | (parts <= 1)  # there may be none
     with code.when(alone), code.loop(0, parts) as part:
@@ -142,10 +144,7 @@ def _machine_code() -> MachineCode:
     return keep_forever(MachineCode(str(emit_team(host()))))
 
 
-@functools.cache
-def fork_join_address() -> int:
-    """Where generated code finds `fork_join`."""
-    return _machine_code().address("fork_join")
+FORK_JOIN = symbol("fork_join", lambda: _machine_code().address(FORK_JOIN))
 
 
 class _Team:

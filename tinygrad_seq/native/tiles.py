@@ -1,4 +1,4 @@
-"""The generated matrix product: `out = addend + left @ right`.
+"""The generated matmul: `out = addend + left @ right`.
 
 A tile keeps a few rows by a few vectors of the result in registers while it runs down the shared
 axis, so that each value loaded is used several times. The right matrix is read in panels one tile
@@ -84,7 +84,12 @@ def panels(target: Target, dtype: np.dtype, depth: int, columns: int) -> Panels:
     return Panels(row, depth * row, depth * row * -(-width // row))
 
 
-def emit_product(target: Target, dtype: np.dtype) -> Module:
+def task_name(task: str, dtype: np.dtype) -> str:
+    """The symbol of "multiply" or "pack"."""
+    return f"{task}_{dtype.name}"
+
+
+def emit_matmul(target: Target, dtype: np.dtype) -> Module:
     """A module with `multiply`, `pack`, and a tile for each size up to the largest."""
     module = Module(target)
     vector = Type.of(dtype, target.lanes(dtype))
@@ -92,8 +97,8 @@ def emit_product(target: Target, dtype: np.dtype) -> Module:
     tiles = [_emit_tile(module, vector, rows, vectors) for rows, vectors in shapes]
     entries = ", ".join(f"ptr @{tile.name}" for tile in tiles)
     module.declarations["tiles"] = f"@tiles = internal constant [{len(tiles)} x ptr] [{entries}]"
-    _emit_multiply(module, vector)
-    _emit_pack(module, vector)
+    _emit_multiply(module, task_name("multiply", dtype), vector)
+    _emit_pack(module, task_name("pack", dtype), vector)
     return module
 
 
@@ -159,8 +164,8 @@ def share(
     return grains * part // parts * grain, (grains * (part + 1) // parts * grain).at_most(total)
 
 
-def _emit_multiply(module: Module, vector: Type) -> None:
-    code = module.function("multiply", POINTER, INT)
+def _emit_multiply(module: Module, name: str, vector: Type) -> None:
+    code = module.function(name, POINTER, INT)
     table, part = code.parameters
     given = _read(code, Multiplication, 4)
     vectors = tile_vectors(module.target)
@@ -211,8 +216,8 @@ def _emit_multiply(module: Module, vector: Type) -> None:
             row.value, turn.value = at + height, turn.value + ALIGNMENT
 
 
-def _emit_pack(module: Module, vector: Type) -> None:
-    code = module.function("pack", POINTER, INT)
+def _emit_pack(module: Module, name: str, vector: Type) -> None:
+    code = module.function(name, POINTER, INT)
     given = _read(code, Packing, 2)
     lanes, item = vector.lanes, vector.bits // 8
     width = tile_vectors(module.target) * lanes

@@ -53,7 +53,8 @@ class Type(NamedTuple):
             exact = float(np.dtype(f"f{self.bits // 8}").type(number))
             return "0x" + struct.pack(">d", exact).hex().upper()
         if self.kind == "p":
-            return f"inttoptr (i64 {number} to ptr)"
+            assert number == 0, "code holds no address, so that it is good in any process"
+            return "null"
         if self.kind == "b":
             return "true" if number else "false"
         half = 1 << (self.bits - 1)
@@ -102,7 +103,7 @@ class Register:
         return f"{self.type} {self.name}"
 
     def __bool__(self) -> bool:
-        raise TypeError("a register has no value until the code runs; use `when` or `choose`")
+        raise TypeError("a register has no value until the code runs; use `when` or `select`")
 
     __add__ = __radd__ = _operator("add", "fadd")
     __sub__, __rsub__ = _operator("sub", "fsub"), _operator("sub", "fsub", reflected=True)

@@ -31,9 +31,7 @@ def fused(formula: Any, operands: Sequence[Any], least: int, summed: bool = Fals
             size, largest = operand.size, operand
     if largest is None or fuser is None:
         return None
-    if not (target.compiles_by_default() and target.available()):
-        return None
-    if float_errors.are_trapped():
+    if not target.is_enabled() or float_errors.are_trapped():
         return None
     return fuser(formula, operands, largest, summed)
 

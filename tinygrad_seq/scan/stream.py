@@ -9,15 +9,12 @@ from typing import Any
 import numpy as np
 
 from tinygrad_seq.autograd.mode import no_grad
-from tinygrad_seq.compiler.passes.legalising import uses_halves
 from tinygrad_seq.compiler.runtime.layout_adapter import LayoutAdapter
 from tinygrad_seq.compiler.runtime.run import Run
-from tinygrad_seq.errors import CompileError
 from tinygrad_seq.ops import as_tensor
 from tinygrad_seq.ops.random import current_stream
-from tinygrad_seq.scan.api import run, warn
+from tinygrad_seq.scan.api import run
 from tinygrad_seq.scan.arguments import Call, checked
-from tinygrad_seq.scan.loop import run_loop
 from tinygrad_seq.scan.steps import Pair
 from tinygrad_seq.tree import leaves_like, tree_map, unflatten
 
@@ -26,15 +23,18 @@ def _copied(tree: Any) -> Any:
     return tree_map(lambda leaf: as_tensor(leaf).numpy().copy(), tree)
 
 
-def _fit(arrays: list[Any], places: list[np.ndarray]) -> bool:
-    return all((a.shape, a.dtype) == (b.shape, b.dtype) for a, b in zip(arrays, places))
+class _Place:
+    """A view, in the user's layout, of an array that the loop reads or writes at every step."""
+
+    def __init__(self, view: np.ndarray, adapter: LayoutAdapter) -> None:
+        self.view, self.dtype = view, adapter.outer_dtype
+
+    def copy(self) -> np.ndarray:
+        return self.view.astype(self.dtype, order="C")
 
 
-def _readable_in_place(x: np.ndarray, arrangement: LayoutAdapter) -> np.ndarray:
-    """A copy of a (time, ...) input, laid out so that the loop need not copy it again."""
-    if arrangement.axis is None:
-        return np.array(x, order="C")
-    return arrangement.outward(np.array(arrangement.inward(x, 1), order="C"), 1)
+def _fit(arrays: list[Any], places: list[_Place]) -> bool:
+    return all((a.shape, a.dtype) == (b.view.shape, b.dtype) for a, b in zip(arrays, places))
 
 
 class _Bound:
@@ -43,16 +43,16 @@ class _Bound:
     def __init__(self, call: Call, operation: Any, inputs: list[Any]) -> None:
         self.flat = call.flat
         xs, state, consts, _ = operation.split([tensor.array for tensor in inputs])
-        self.run = Run.of(operation, [False] * len(inputs), None)
-        xs = list(map(_readable_in_place, xs, self.run.compiled.xs))
-        self.launch = launch = self.run.bind(xs, state, consts)
+        self.run = run = Run.of(operation, [False] * len(inputs), None)
+        adapters = run.compiled
+        xs = [each.in_place(x, 1) for each, x in zip(adapters.xs, xs)]
+        self.launch = launch = run.bind(xs, state, consts)
         xs, self.keys = xs[: len(call.xs)], [each.reshape(-1) for each in xs[len(call.xs) :]]
         self.has_keys = True  # those of the first step have been drawn
-        results = self.run.results()
-        self.xs = [x[0, ...] for x in xs]
-        self.ys = [y[0, ...] for y in results[: len(results) - len(state)]]
-        self.state = results[len(self.ys) :]
-        self.advance = launch.repeater(self.run.schedule.spans[0])
+        self.xs = [_Place(x[0, ...], each) for each, x in zip(adapters.xs, xs)]
+        self.ys = [_Place(each.outward(y[0, ...]), each) for each, y in zip(adapters.ys, run.ys)]
+        self.state = [_Place(each.outward(s), each) for each, s in zip(adapters.state, run.carried)]
+        self.advance = launch.repeater(run.schedule.spans[0])
         self.may_fail = bool(launch.program.checks)
 
     def accepts_input(self, x: Any) -> bool:
@@ -61,7 +61,7 @@ class _Bound:
         if arrays is None or not _fit(arrays, self.xs):
             return False
         for array, place in zip(arrays, self.xs):
-            place[...] = array
+            place.view[...] = array
         return True
 
     def accepts_state(self, state: Any) -> bool:
@@ -74,8 +74,8 @@ class _Bound:
 
     def _write_state(self, arrays: list[np.ndarray]) -> None:
         # Not through `self.state`: of a part with no batch axis, that shows only row 0's copy.
-        for array, arrangement, rows in zip(arrays, self.run.compiled.state, self.run.carried):
-            rows[...] = arrangement.inward(array)
+        for array, adapter, rows in zip(arrays, self.run.compiled.state, self.run.carried):
+            rows[...] = adapter.inward(array)
 
     def step(self) -> Any:
         for keys in () if self.has_keys else self.keys:
@@ -101,7 +101,7 @@ class Stepper:
 
     def _unbind(self) -> None:
         self._bound: _Bound | None = None
-        self._direct: tuple[np.ndarray, Callable[[], None], np.ndarray] | None = None
+        self._direct: tuple[_Place, Callable[[], None], _Place] | None = None
 
     @property
     def state(self) -> Any:
@@ -122,10 +122,10 @@ class Stepper:
         """Advance by one step, and return its output."""
         if self._direct is not None and type(x) is np.ndarray:
             place, advance, y = self._direct
-            if x.shape == place.shape and x.dtype is place.dtype:
-                place[...] = x
+            if x.shape == place.view.shape and x.dtype is place.dtype:
+                place.view[...] = x
                 advance()
-                return y.copy()
+                return y.view.astype(y.dtype, "C")  # `y.copy()`, without the call
         x, bound = _copied(x), self._bound
         if bound and bound.accepts_input(x):
             return bound.step()
@@ -150,11 +150,6 @@ class Stepper:
         return y
 
     def _bind(self, call: Call, operation: Any, inputs: list[Any]) -> Pair:
-        if uses_halves(
-            operation.body.step.graph()
-        ):  # its arrays would need converting at every step
-            warn(CompileError("the stream computes in float16.\nTo compile it, use float32."))
-            return run_loop(call.step, call.xs, call.state, call.loop)
         self._bound = _Bound(call, operation, inputs)
         return [], []
 

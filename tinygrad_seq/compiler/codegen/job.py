@@ -1,4 +1,4 @@
-"""The code that takes one thread's rows through time. `stages` describes its shape."""
+"""The code that takes one thread's rows through time. `hoisting` gives it its shape."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
-from tinygrad_seq.compiler.codegen.matmul import emit_product
+from tinygrad_seq.compiler.codegen.matmul import emit_matmul
 from tinygrad_seq.compiler.codegen.nest import NestEmitter
 from tinygrad_seq.compiler.codegen.registers import Registers, fit_in_registers
 from tinygrad_seq.compiler.loops.fusion import Nest
@@ -16,8 +16,8 @@ from tinygrad_seq.compiler.loops.kernels import InnerLoop, buffers_of
 from tinygrad_seq.compiler.loops.layout import Carry, Header, Job, Layout, kernels_of
 from tinygrad_seq.compiler.loops.views import Buffer, Space
 from tinygrad_seq.native.llvm_ir import Function, Variable
-from tinygrad_seq.native.memory import ALIGNMENT, DATA_FIELD, NDIM_FIELD, STRIDES_FIELD
-from tinygrad_seq.native.values import INT, INT32, POINTER, Register
+from tinygrad_seq.native.memory import ALIGNMENT
+from tinygrad_seq.native.values import INT, POINTER, Register
 from tinygrad_seq.ops.gathering import CheckIndex
 
 _PREFETCH_RECORDS = 16
@@ -42,22 +42,14 @@ def read_header(code: Function) -> Header:
 
 
 def caller_array(code: Function, buffer: Buffer) -> Register:
-    """The data of the caller's array for `buffer`."""
-    return code.load(POINTER, _array_object(code, buffer) + DATA_FIELD)
+    """The address of the caller's array for `buffer`."""
+    return code.word(code.parameters[0], buffer.argument, POINTER)
 
 
-def _array_object(code: Function, buffer: Buffer) -> Register:
-    """The table holds NumPy's own objects, since Python is slow to take them apart."""
-    return code.word(code.parameters[0], buffer.port, POINTER)
-
-
-def _steps_table(code: Function, buffer: Buffer) -> Register:
-    """The data of the caller's (time, row, ...) array, and its strides for time and rows."""
-    array = _array_object(code, buffer)
-    strides = code.load(POINTER, array + STRIDES_FIELD)
-    has_rows = code.load(INT32, array + NDIM_FIELD) > 1  # or else the row is always 0
-    per_step, per_row = code.word(strides, 0), code.word(strides, has_rows.to(INT))
-    return code.table([caller_array(code, buffer).to(INT), per_step, per_row])
+def _caller_steps(code: Function, buffer: Buffer) -> list[Register]:
+    """The address of the caller's (time, row, ...) array, and its strides for time and rows."""
+    strides = [code.word(code.parameters[0], buffer.argument + n) for n in (1, 2)]
+    return [caller_array(code, buffer), *strides]
 
 
 class Records(NamedTuple):
@@ -86,7 +78,7 @@ class JobEmitter:
             for buffer in loop.sums
         }
         used = dict.fromkeys(b for kernel in kernels_of(loop.phases) for b in buffers_of(kernel))
-        self.steps = {each: _steps_table(code, each) for each in used if each.space is Space.STEP}
+        self.steps = {each: _caller_steps(code, each) for each in used if each.space is Space.STEP}
         self.scratch = workspace + layout.sums
         self.slots = self.scratch + layout.scratch
         self.window = self.slots + header.slots * layout.slot
@@ -220,7 +212,7 @@ class JobEmitter:
                     self._stages(stage.body + stage.updates, records)
             else:
                 origin = partial(self._origin, records)
-                emit_product(self.code, stage, self.header, self.loop.layout, records.size, origin)
+                emit_matmul(self.code, stage, self.header, self.loop.layout, records.size, origin)
 
     def _row_by_row(self, nests: list[Nest], records: Records) -> None:
         code = self.code
@@ -248,8 +240,8 @@ class JobEmitter:
         return time, self.code.word(self.job.rows, record)
 
     def _at_step(self, buffer: Buffer, time: Register, row: Register) -> Register:
-        data, per_step, per_row = (self.code.word(self.steps[buffer], n) for n in range(3))
-        return data.to(POINTER) + (time * per_step + row * per_row)
+        data, per_step, per_row = self.steps[buffer]
+        return data + (time * per_step + row * per_row)
 
     def _prefetch(self, nests: list[Nest], record: Register) -> None:
         """Ask for a later record's part of the caller's arrays, which another core may hold."""

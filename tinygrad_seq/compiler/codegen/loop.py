@@ -23,7 +23,7 @@ def emit_loop(loop: LoopCode, target: Target) -> tuple[Module, list[CheckIndex]]
     header = read_header(code)
 
     def on_all(task: Function, parts: Register) -> None:
-        code.call(threads.fork_join_address(), [mailboxes, code.pointer_to(task), table, parts])
+        code.call(threads.FORK_JOIN, [mailboxes, code.pointer_to(task), table, parts])
 
     if loop.layout.matrices:
         with code.when(header.is_first != 0):
@@ -45,9 +45,8 @@ def _emit_packing(module: Module, layout: Layout) -> Function:
         packing = tiles.Packing(
             source, header.packed + offset, row, column, depth, columns, width, header.threads
         )
-        code.call(
-            large_matmul.routines(matrix.dtype).pack, [code.table(packing), code.parameters[1]]
-        )
+        pack = large_matmul.task_symbol("pack", matrix.dtype)
+        code.call(pack, [code.table(packing), code.parameters[1]])
     return code
 
 

@@ -1,4 +1,4 @@
-"""The code that hands a product, for some records, to the tiles."""
+"""The code that hands a matmul, for some records, to the tiles."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from tinygrad_seq.compiler.loops.views import Buffer, View
 from tinygrad_seq.native import large_matmul, threads, tiles
 from tinygrad_seq.native.llvm_ir import Function
 from tinygrad_seq.native.target import Target
-from tinygrad_seq.native.values import POINTER, Register
+from tinygrad_seq.native.values import Register
 
 _SHARED_FROM = 1 << 15  # elements in a matrix, for one product to be worth splitting across threads
 
@@ -19,7 +19,7 @@ _SHARED_FROM = 1 << 15  # elements in a matrix, for one product to be worth spli
 Locate = Callable[[View], tuple[Register, Any]]
 
 
-def emit_product(
+def emit_matmul(
     code: Function,
     kernel: TiledMatmul | AccumulatingMatmul,
     header: Header,
@@ -52,14 +52,14 @@ def emit_product(
             matrix = kernel.target
             arguments = _summed_over_rows(kernel, start(matrix), rows, locate, target)
 
-        multiply = large_matmul.routines(matrix.dtype).multiply
+        multiply = large_matmul.task_symbol("multiply", matrix.dtype)
         if matrix.size < _SHARED_FROM:
             code.call(multiply, [code.table(arguments), 0])
         else:  # with one job and several threads, the threads share the columns
             parts = header.threads // header.jobs
             table = code.table(arguments._replace(column_parts=parts))
-            task = code.constant(POINTER, multiply)
-            code.call(threads.fork_join_address(), [header.mailboxes, task, table, parts])
+            task = code.pointer_to(multiply)
+            code.call(threads.FORK_JOIN, [header.mailboxes, task, table, parts])
 
 
 def _times_matrix(
@@ -89,7 +89,7 @@ def _times_matrix(
 def _summed_over_rows(
     kernel: AccumulatingMatmul, total: Register, rows: Register, locate: Locate, target: Target
 ) -> tiles.Multiplication:
-    """The rows are the depth of this product. Its left side is read transposed, where it lies."""
+    """The rows are the depth of this matmul. Its left side is read transposed, where it lies."""
     (left, left_row), (right, right_row) = locate(kernel.left), locate(kernel.right)
     return tiles.Multiplication(
         left=left,

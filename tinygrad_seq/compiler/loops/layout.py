@@ -14,7 +14,7 @@ from tinygrad_seq.native.target import Target
 
 
 class Header(NamedTuple):
-    """The start of a loop's table of arguments. The caller's arrays follow it."""
+    """The start of a loop's table of arguments. The words of an `ArgumentTable` follow it."""
 
     failed_check: Any  # set by the loop: 1 + the number of an index check that failed
     failed_index: Any

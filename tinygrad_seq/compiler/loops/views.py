@@ -42,7 +42,7 @@ class Buffer:
     dtype: np.dtype
     size: int  # elements
     offset: int = 0  # bytes into its space's record
-    port: int = 0  # where in the table of arguments the caller's array is
+    argument: int = 0  # where in the table of arguments the address of the caller's array is
     number: Any = None  # of a literal
 
     @property

@@ -39,16 +39,16 @@ class RoundToHalf(Elementwise):
 
 class _WideUniform(Uniform):
     def forward(self, key: Any, position: Any) -> Any:
-        return widened(super().forward(key, position))
+        return super().forward(key, position).astype(SINGLE)
 
 
 _ROUND_TO_HALF = RoundToHalf()
 PRIMITIVES[RoundToHalf] = elementwise(instructions.round_to_half)
 
 
-def widened(array: Any) -> Any:
-    """`array` as the loops take it."""
-    return array.astype(SINGLE) if array.dtype == HALF else array
+def computed_in(dtype: np.dtype) -> np.dtype:
+    """The dtype that the loops use for values of `dtype`."""
+    return SINGLE if dtype == HALF else dtype
 
 
 def require_supported(graph: Graph) -> None:
@@ -78,9 +78,7 @@ def _values(graph: Graph) -> Iterator[Value]:
 
 def without_halves(graph: Graph, builder: Builder) -> Graph:
     """`graph` with float32 wherever it had float16, its inputs and outputs included."""
-    new = {
-        v: builder.input((v.shape, SINGLE if v.dtype == HALF else v.dtype)) for v in graph.inputs
-    }
+    new = {v: builder.input((v.shape, computed_in(v.dtype))) for v in graph.inputs}
     for node in graph.nodes:
         operation = node.operation
         if isinstance(operation, CustomGradient):

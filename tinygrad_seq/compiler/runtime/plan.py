@@ -25,6 +25,7 @@ from tinygrad_seq.ops.selection import LESS, WHERE
 from tinygrad_seq.transforms.reverse import BackwardStep, differentiate
 
 CACHED_STEPS = 128
+CACHED_BATCH_SIZES = 64  # for each step
 
 
 class Plan:
@@ -36,8 +37,7 @@ class Plan:
     def __init__(self, step: Step, axes: Axes, wanted: Sequence[bool]) -> None:
         require_supported(step.graph())
         self.symbolic = symbolic = Symbolic()
-        self.has_halves = uses_halves(step.graph())  # if so, the loops take and give float32
-        if self.has_halves:
+        if uses_halves(step.graph()):
             step = step.with_graph(without_halves(step.graph(), symbolic))
         self.axes = axes
         self.shared = {const for const, axis in zip(step.consts, axes.consts) if axis is None}
@@ -45,7 +45,7 @@ class Plan:
         self.step = step = step.with_outputs(split.outputs)
         self.needing = needing_gradients(step, wanted)
         self._backwards: dict[tuple[int, ...], tuple[BackwardStep, Program]] = {}
-        self.layouts: dict[tuple[Axes, int], list[list[LayoutAdapter]]] = {}
+        self.adapters: dict[tuple[Axes, int], list[list[LayoutAdapter]]] = {}
 
         results = [*step.ys, *step.state, *step.sums]
         everything = [n for n, each in enumerate(results) if each in self.needing]
@@ -145,8 +145,8 @@ def compiled(body: Body, axes: Axes, rows: int, wanted: Sequence[bool]) -> Compi
     if (plan := _plans.get(key)) is None:
         with compiling:
             plan = _plans.get(key) or _plans.put(key, Plan(body.step, axes, wanted))
-    if (adapters := plan.layouts.get((axes, rows))) is None:
-        step = plan.step
+    if (adapters := plan.adapters.get((axes, rows))) is None:
+        step = body.step
         adapters = [
             [
                 LayoutAdapter(v, a, 1 if is_fixed and a is None else rows)
@@ -154,5 +154,6 @@ def compiled(body: Body, axes: Axes, rows: int, wanted: Sequence[bool]) -> Compi
             ]
             for values, part, is_fixed in zip((*step[:4], step.sums), axes, (0, 0, 1, 0, 1))
         ]
-        plan.layouts = {**plan.layouts, (axes, rows): adapters} if len(plan.layouts) < 64 else {}
+        known = plan.adapters if len(plan.adapters) < CACHED_BATCH_SIZES else {}
+        plan.adapters = {**known, (axes, rows): adapters}
     return Compiled(plan, rows, *adapters)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import array
 import functools
-import itertools
 from collections.abc import Callable
 from ctypes import c_int64
 from typing import Any
@@ -46,10 +45,12 @@ class KernelArguments:
         self.sources: dict[Value, Buffer] = {}
         self.sinks: list[tuple[Value, Buffer]] = []
         self.carries: list[Carry] = []
-        self.positions = itertools.count(len(Header._fields))
+        self.words = len(Header._fields)
 
     def _buffer(self, space: Space, value: Value) -> Buffer:
-        return Buffer(space, value.dtype, value.size, port=next(self.positions))
+        buffer = Buffer(space, value.dtype, value.size, argument=self.words)
+        self.words += 3 if space is Space.STEP else 1  # see `ArgumentTable`
+        return buffer
 
     def read(self, space: Space, value: Value) -> None:
         self.sources.setdefault(value, self._buffer(space, value))
@@ -103,21 +104,42 @@ def _cycles(kernel: Any) -> float:
     return kernel.target.size * depth / lanes / 2
 
 
+class ArgumentTable:
+    """The caller's arrays as a loop takes them, in the order of its `KernelArguments`."""
+
+    __slots__ = ("arrays", "words")
+
+    def __init__(self, first: ArgumentTable | None = None) -> None:
+        self.arrays: list[np.ndarray] = first.arrays.copy() if first else []  # to keep them alive
+        self.words: list[int] = first.words.copy() if first else []
+
+    def add(self, array: np.ndarray) -> None:
+        """Pass a contiguous array, as its address."""
+        self.arrays.append(array)
+        self.words.append(memory.address(array))
+
+    def add_steps(self, array: np.ndarray) -> None:
+        """Pass a (time, row, ...) array, as its address and those two strides."""
+        self.arrays.append(array)
+        # A batch of one need have no axis for rows. Its row is 0, so any stride will do.
+        self.words += (memory.address(array), *array.strides, 0)[:3]
+
+
 class Launch:
     """A program with its arguments and working memory."""
 
-    __slots__ = ("address", "arrays", "lease", "program", "table", "threads")
+    __slots__ = ("address", "arguments", "lease", "program", "table", "threads")
 
-    def __init__(self, program: Program, schedule: Schedule, arrays: list[np.ndarray]) -> None:
+    def __init__(self, program: Program, schedule: Schedule, arguments: ArgumentTable) -> None:
         layout, (_, jobs, self.threads, slots, job_records) = program.layout, schedule
         window = max(slots, min(program.window, job_records))
         size = layout.sums + layout.scratch + slots * layout.slot + window * layout.window
         size = round_up(size + OVERREAD)
-        self.program, self.arrays = program, arrays
+        self.program, self.arguments = program, arguments
         self.lease = memory.Lease(layout.packed + jobs * size)
         packed = self.lease.address
         fixed = packed, packed + layout.packed, size, slots, window, jobs, self.threads
-        self.table = array.array("q", [*_BEFORE_FIRST_SEGMENT, *fixed, *map(id, arrays)])
+        self.table = array.array("q", [*_BEFORE_FIRST_SEGMENT, *fixed, *arguments.words])
         self.address = self.table.buffer_info()[0]
 
     def run(self, segment: Segment, residuals: memory.Lease | None = None) -> None:

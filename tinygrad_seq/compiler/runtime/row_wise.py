@@ -96,15 +96,11 @@ class CompiledFormula(Compound):
 
 def accelerate(formula: Formula, tensors: Sequence[Tensor], leading: int, width: int | None) -> Any:
     """See `ops.row_wise`."""
-    if thread.mode.observers:
-        return None
-    if not (target.compiles_by_default() and target.available()) or float_errors.are_trapped():
+    if thread.mode.observers or not target.is_enabled() or float_errors.are_trapped():
         return None
     try:
         operation = CompiledFormula(formula, tensors, leading, width)
     except CompileError:  # it uses extended precision
-        return None
-    if operation.compiled.plan.has_halves:  # converting would cost the passes that it saves
         return None
     results = apply_compound(operation, tensors)
     return results[0] if operation.gives_one else tuple(results)

@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_seq.compiler.passes.legalising import widened
 from tinygrad_seq.compiler.runtime.layout_adapter import LayoutAdapter
 from tinygrad_seq.compiler.runtime.partitioning import Schedule, Segment, schedule
 from tinygrad_seq.compiler.runtime.plan import Compiled, compiled
-from tinygrad_seq.compiler.runtime.program import OVERREAD, Launch
+from tinygrad_seq.compiler.runtime.program import OVERREAD, ArgumentTable, Launch
 from tinygrad_seq.ir.scan import Scan
 from tinygrad_seq.native import memory
 from tinygrad_seq.native.threads import get_num_threads
@@ -19,7 +18,7 @@ from tinygrad_seq.transforms.reverse import without_empty_rows
 
 
 def _require_room(size: int) -> None:
-    """The residuals comes in pieces, each of which the system would grant until it ran out."""
+    """The residuals come in pieces, each of which the system would grant until it ran out."""
     if size > memory.INSTALLED:
         raise MemoryError(
             f"this scan would save {size / 2**30:.1f} GiB for backward, more than the machine has. "
@@ -35,22 +34,18 @@ def _total(adapter: LayoutAdapter) -> np.ndarray:
 def forward(scan: Scan, wanted: Sequence[bool], arrays: Sequence[Any]) -> tuple[list[Any], Run]:
     """A scan's results, and its residuals."""
     run = Run.of(scan, wanted, arrays[-1] if scan.masked else None)
-    if not run.plan.has_halves:
-        return run.forward(*scan.split(arrays)[:3]), run
-    results = run.forward(*scan.split(list(map(widened, arrays)))[:3])
-    return [each.astype(v.dtype, copy=False) for each, v in zip(results, scan.results())], run
+    xs, state, consts, _ = scan.split(arrays)
+    return run.forward(xs, state, consts), run
 
 
 def backward(scan: Scan, grads: dict[int, Any], run: Run, arrays: Sequence[Any]) -> list[Any]:
     """The gradient of each of a scan's inputs, from those of some results."""
-    if run.plan.has_halves:
-        grads = {n: widened(grad) for n, grad in grads.items()}
     found = run.backward(grads, len(arrays))
     return without_empty_rows(scan, found, arrays[-1]) if scan.masked else found
 
 
 class Run:
-    """Its loops are written out, and skip the arrangements that do nothing: a call is brief."""
+    """The arrays of one call. Its loops are written out, since a comprehension costs a frame."""
 
     def __init__(self, compiled: Compiled, schedule: Schedule, length: int, has_gaps: bool) -> None:
         """`has_gaps` says that the schedule leaves out some rows at some steps."""
@@ -68,27 +63,33 @@ class Run:
 
     def bind(self, xs: list[Any], state: list[Any], consts: list[Any]) -> Launch:
         """Make the arrays that forward reads and writes. Their order is set by `Plan`."""
-        compiled, arrays = self.compiled, []
+        compiled, self.common = self.compiled, ArgumentTable()  # which backward takes too
         for each, x in zip(compiled.xs, xs):
-            arrays.append(each.readable_steps(x if each.is_plain else each.inward(x, 1)))
+            self.common.add_steps(each.readable_steps(each.load(x, 1)))
         for each, const in zip(compiled.consts, consts):
-            arrays.append(memory.contiguous(const if each.is_plain else each.inward(const)))
+            self.common.add(memory.contiguous(each.load(const)))
         self.ys, self.carried = [], []
         for each in compiled.ys:
             self.ys.append(self.allocate((self.length, *each.shape), each.dtype))
+            self.common.add_steps(self.ys[-1])
         for each, part in zip(compiled.state, state):
-            self.carried.append(memory.copy(each.inward(part), each.dtype))
-        self.arrays = arrays + self.ys  # which backward takes too
+            self.carried.append(memory.copy(each.load(part), each.dtype))
         self.sums = list(map(_total, compiled.sums))
-        return Launch(self.plan.forward, self.schedule, self.arrays + self.carried + self.sums)
+        return self._forward_launch(self.carried + self.sums)
 
-    def results(self) -> list[np.ndarray]:
+    def _forward_launch(self, state_and_sums: list[np.ndarray]) -> Launch:
+        arguments = ArgumentTable(self.common)
+        for each in state_and_sums:
+            arguments.add(each)
+        return Launch(self.plan.forward, self.schedule, arguments)
+
+    def _results(self) -> list[np.ndarray]:
         """The ys, the state and the sums."""
         results = []
         for each, y in zip(self.compiled.ys, self.ys):
-            results.append(y if each.is_plain else each.outward(y, 1))
+            results.append(each.store(y, 1))
         for each, part in zip(self.compiled.state + self.compiled.sums, self.carried + self.sums):
-            results.append(part if each.is_plain else each.outward(part))
+            results.append(each.store(part))
         return results
 
     def forward(self, xs: list[Any], state: list[Any], consts: list[Any]) -> list[np.ndarray]:
@@ -101,7 +102,7 @@ class Run:
             self.checkpoints.append([part.copy() for part in self.carried])
             self._run_span(launch, span)
         self.residuals = self._run_span(launch, last)
-        return self.results()
+        return self._results()
 
     def _run_span(self, launch: Launch, span: list[Segment]) -> list[memory.Lease | None]:
         record, residuals = self.plan.record, []
@@ -115,32 +116,33 @@ class Run:
 
         The list has `count` entries, with None for an input that has no gradient.
         """
-        compiled, arrays = self.compiled, self.arrays.copy()
+        compiled, arguments = self.compiled, ArgumentTable(self.common)
         gradients, program = self.plan.backward(tuple(sorted(arriving)))
         for n in gradients.ys:
             each = compiled.ys[n]
-            arrays.append(each.readable_steps(each.gradient_inward(arriving[n], 1)))
+            arguments.add_steps(each.readable_steps(each.gradient_inward(arriving[n], 1)))
         for n in gradients.sums:
             grad = arriving[len(compiled.ys) + len(compiled.state) + n]
-            arrays.append(memory.contiguous(compiled.sums[n].inward(grad)))
-        first_written = len(arrays)
+            arguments.add(memory.contiguous(compiled.sums[n].load(grad)))
+        first_written = len(arguments.arrays)
         for n in gradients.xs:
-            arrays.append(self.allocate((self.length, *compiled.xs[n].shape), compiled.xs[n].dtype))
+            each = compiled.xs[n]
+            arguments.add_steps(self.allocate((self.length, *each.shape), each.dtype))
         for n in gradients.consts:
-            arrays.append(_total(compiled.consts[n]))
+            arguments.add(_total(compiled.consts[n]))
         for n in gradients.state:
             each, final = compiled.state[n], arriving.get(len(compiled.ys) + n)
             if final is None:
-                arrays.append(np.zeros(each.shape, each.dtype))
+                arguments.add(np.zeros(each.shape, each.dtype))
             else:
-                arrays.append(memory.copy(each.gradient_inward(final), each.dtype))
+                arguments.add(memory.copy(each.gradient_inward(final), each.dtype))
         for n, (mask, _) in gradients.present.items():
-            arrays.append(np.full((compiled.rows, *mask.shape), len(compiled.ys) + n in arriving))
+            arguments.add(np.full((compiled.rows, *mask.shape), len(compiled.ys) + n in arriving))
 
-        self._run_backward(Launch(program, self.schedule, arrays))
+        self._run_backward(Launch(program, self.schedule, arguments))
 
         found: list[Any] = [None] * count
-        written, parts = iter(arrays[first_written:]), len(self.carried)
+        written, parts = iter(arguments.arrays[first_written:]), len(self.carried)
         for n, gradient in zip(gradients.xs, written):
             found[n] = compiled.xs[n].gradient_outward(gradient, 1)
         for n, gradient in zip(gradients.consts, written):
@@ -157,8 +159,7 @@ class Run:
             return
         # Each earlier span runs forward again from its checkpoint, rewriting its ys bit for bit.
         carried = [np.empty_like(part) for part in self.carried]
-        sums = list(map(_total, self.compiled.sums))
-        again = Launch(self.plan.forward, self.schedule, self.arrays + carried + sums)
+        again = self._forward_launch(carried + list(map(_total, self.compiled.sums)))
         for span, checkpoint in zip(earlier[::-1], self.checkpoints[::-1]):
             for part, saved in zip(carried, checkpoint):
                 part[...] = saved
