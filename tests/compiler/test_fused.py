@@ -74,7 +74,7 @@ def test_every_operation_as_if_it_were_large(row, data, single, uniform):
         patch.setattr(nodes, "SMALL", 0)
         patch.setattr(operation, "LARGE", 2)
         patch.setattr(backward, "LARGE", 2)
-        patch.setattr(ts.ops.fused, "LARGE_FOR_ONE_OPERATION", 2)
+        patch.setattr(ts.ops.fused, "FUSED_OPERATION_FROM", 2)
         assert_alike(both_ways(compute)[0], 2e-6 if single else 1e-13)
 
 

@@ -56,7 +56,7 @@ def test_a_float16_stream_compiles_and_gives_the_scan_s_bits(cell, batch):
     layer = nn.Recurrent(cell(2, 3)).astype(np.float16)
     xs = np.random.default_rng(2).normal(size=(5, batch, 2)).astype(np.float16)
     ys, final = layer(xs, compile=True)
-    stream = layer.stream()
+    stream = layer.stream(batch_size=batch)
     outputs = [stream(x) for x in xs[:2]]
     middle = stream.state
     stream(xs[0])

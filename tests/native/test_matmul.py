@@ -28,8 +28,8 @@ SHAPES = [
 
 @pytest.fixture(autouse=True)
 def always_native(monkeypatch):
-    monkeypatch.setattr(large_matmul, "NATIVE_FROM", 1)
-    monkeypatch.setattr(large_matmul, "THREADED_FROM", 2000)
+    monkeypatch.setattr(large_matmul, "NATIVE_MATMUL_FROM", 1)
+    monkeypatch.setattr(large_matmul, "THREADED_MATMUL_FROM", 2000)
     before = ts.get_num_threads()
     yield
     ts.set_num_threads(before)

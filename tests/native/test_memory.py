@@ -31,3 +31,12 @@ def test_the_pool_keeps_no_more_than_its_limit(monkeypatch):
     del leases
     kept = sum(block.size for blocks in pool.idle.values() for block, _ in blocks)
     assert pool.limit // 2 < kept <= pool.limit
+
+
+def test_the_address_of_any_view():
+    base = np.arange(24.0).reshape(4, 6)
+    frozen = base[1:]
+    frozen.flags.writeable = False
+    views = base[2:], base.T, base[::-1, 1::2], base[1, 2, ...], base[3:3], frozen
+    for view in (*views, np.broadcast_to(base[1], (3, 6))):
+        assert memory.address(view) == view.__array_interface__["data"][0]

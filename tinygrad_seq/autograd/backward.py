@@ -16,9 +16,10 @@ from numpy import ndarray
 from tinygrad_seq import ops
 from tinygrad_seq.autograd.accumulation import PartialGradient, Terms, accumulate, plain
 from tinygrad_seq.autograd.mode import is_watched, override, thread
-from tinygrad_seq.autograd.nodes import LARGE, FunctionNode, Variable, next_order, results_behind
+from tinygrad_seq.autograd.nodes import FunctionNode, Variable, next_order, results_behind
 from tinygrad_seq.autograd.tensor import Tensor, wrap
 from tinygrad_seq.native import float_errors
+from tinygrad_seq.native.thresholds import LARGE
 
 Gradients = dict[Variable, Any]
 

@@ -10,9 +10,10 @@ import numpy as np
 
 from tinygrad_seq import autograd, ops
 from tinygrad_seq.autograd.mode import is_watched, thread
-from tinygrad_seq.autograd.nodes import LARGE, FunctionNode, Variable
+from tinygrad_seq.autograd.nodes import FunctionNode, Variable
 from tinygrad_seq.autograd.place import caller
 from tinygrad_seq.autograd.tensor import Tensor, WeakTensor, wrap
+from tinygrad_seq.native.thresholds import LARGE
 
 Shape = tuple[int, ...]
 

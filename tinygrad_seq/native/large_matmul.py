@@ -16,10 +16,9 @@ import numpy as np
 
 from tinygrad_seq.native import float_errors, memory, target, threads, tiles
 from tinygrad_seq.native.jit import MachineCode, keep_forever, symbol
+from tinygrad_seq.native.thresholds import NATIVE_MATMUL_FROM, THREADED_MATMUL_FROM
 from tinygrad_seq.native.values import POINTER
 
-NATIVE_FROM = 1 << 18  # multiply-adds; OpenBLAS stays on one thread below this
-THREADED_FROM = 1 << 21
 # Terms that one pass adds up in float32. Our tiles add theirs in blocks, so they can take more.
 DEEPEST, DEEPEST_TILED = 1 << 12, 1 << 16
 
@@ -53,13 +52,19 @@ def matmul(a: Any, b: Any) -> Any:
     """`a @ b`, for arrays of one dtype with two or more axes."""
     depth = a.shape[-1]
     if depth > DEEPEST and a.dtype.char in "ef":
-        is_tiled = _suits_tiles(a, b) and a.size // depth * b.shape[1] * DEEPEST >= NATIVE_FROM
+        is_tiled = (
+            _suits_tiles(a, b) and a.size // depth * b.shape[1] * DEEPEST >= NATIVE_MATMUL_FROM
+        )
         if not is_tiled or depth > DEEPEST_TILED:
             return _in_passes(a, b, DEEPEST_TILED if is_tiled else DEEPEST)
-    if b.ndim == 2 and a.size * b.shape[1] < NATIVE_FROM:
+    if b.ndim == 2 and a.size * b.shape[1] < NATIVE_MATMUL_FROM:
         return a @ b
     out = _tiled_or_numpy(a, b)
-    if out.size * depth >= NATIVE_FROM and out.dtype.kind == "f" and float_errors.are_trapped():
+    if (
+        out.size * depth >= NATIVE_MATMUL_FROM
+        and out.dtype.kind == "f"
+        and float_errors.are_trapped()
+    ):
         _report_errors(a, b, out)
     return out
 
@@ -103,7 +108,7 @@ def _multiply(left: np.ndarray, right: np.ndarray, out: np.ndarray) -> None:
         # Packing would cost more than the matmul, so let the vector be the packed side.
         left, right, out = right.T, left.T, out.reshape(-1, 1)
     (rows, depth), columns = left.shape, right.shape[1]
-    parts = threads.get_num_threads() if rows * depth * columns >= THREADED_FROM else 1
+    parts = threads.get_num_threads() if rows * depth * columns >= THREADED_MATMUL_FROM else 1
     layout = tiles.panels(host, dtype, depth, columns)
     by_columns = columns > rows and layout.size >= 4 * parts * layout.panel
 

@@ -12,8 +12,9 @@ from typing import Any
 
 import numpy as np
 
+from tinygrad_seq.native.thresholds import POOLED_FROM
+
 ALIGNMENT = 64
-POOLED_FROM = 1 << 16  # bytes; malloc recycles smaller blocks by itself
 POOL_LIMIT = 1 << 29  # bytes kept idle
 # Windows cannot say, but it refuses by itself what it cannot provide.
 INSTALLED = (
@@ -22,7 +23,7 @@ INSTALLED = (
     else math.inf
 )
 
-_as_bytes = (ctypes.c_char * 0).from_buffer
+_as_bytes: Any = (ctypes.c_char * 0).from_buffer
 
 
 def address(array: np.ndarray) -> int:

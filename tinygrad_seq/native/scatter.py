@@ -10,9 +10,8 @@ import numpy as np
 from tinygrad_seq.native import float_errors, memory, target
 from tinygrad_seq.native.jit import MachineCode, keep_forever
 from tinygrad_seq.native.llvm_ir import Module
+from tinygrad_seq.native.thresholds import NATIVE_SCATTER_FROM
 from tinygrad_seq.native.values import INT, POINTER, Type
-
-NATIVE_FROM = 1 << 15  # elements
 
 
 @functools.cache
@@ -33,7 +32,7 @@ def _routine(table_dtype: np.dtype, dtype: np.dtype) -> Callable[..., None]:
 def add_rows(table: np.ndarray, rows: np.ndarray, values: np.ndarray) -> None:
     """`table[rows[n]] += values[n]` for each n in turn, on a C-ordered matrix. Rows may repeat."""
     count, width = values.shape
-    is_large = values.size >= NATIVE_FROM and width > 1 and values.dtype.char in "fd"
+    is_large = values.size >= NATIVE_SCATTER_FROM and width > 1 and values.dtype.char in "fd"
     is_native = is_large and target.is_enabled() and not float_errors.are_trapped()
     if is_native and rows.min() >= 0 and rows.max() < len(table):
         arrays = table, np.ascontiguousarray(rows, np.int64), memory.contiguous(values)

@@ -144,7 +144,7 @@ def _machine_code() -> MachineCode:
     return keep_forever(MachineCode(str(emit_team(host()))))
 
 
-FORK_JOIN = symbol("fork_join", lambda: _machine_code().address(FORK_JOIN))
+FORK_JOIN: str = symbol("fork_join", lambda: _machine_code().address(FORK_JOIN))
 
 
 class _Team:

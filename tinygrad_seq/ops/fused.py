@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tinygrad_seq.native import float_errors, target
-
-LARGE_FOR_ONE_OPERATION = 1 << 17  # elements
+from tinygrad_seq.native.thresholds import FUSED_OPERATION_FROM
 
 # `fuser(formula, operands, largest, summed)` does the work of `fused`, or returns None.
 fuser: Callable[[Any, Sequence[Any], np.ndarray, bool], Any] | None = None
@@ -38,7 +37,7 @@ def fused(formula: Any, operands: Sequence[Any], least: int, summed: bool = Fals
 
 def forward(operation: Any, arrays: Sequence[Any]) -> Any:
     """`operation.forward(*arrays)`, for an elementwise operation."""
-    found = fused(operation, arrays, LARGE_FOR_ONE_OPERATION)
+    found = fused(operation, arrays, FUSED_OPERATION_FROM)
     return found[0] if found else operation.forward(*arrays)
 
 
@@ -61,7 +60,7 @@ def backward(operation: Any, grad: Any, out: Any, inputs: Sequence[Any]) -> tupl
 
 
 def _gradient(formula: _Gradient, grad: Any, out: Any, inputs: Sequence[Any]) -> Any:
-    found = fused(formula, (grad, out, *inputs), LARGE_FOR_ONE_OPERATION)
+    found = fused(formula, (grad, out, *inputs), FUSED_OPERATION_FROM)
     if found:
         return found[0]
     if any(grad.strides):

@@ -10,8 +10,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tinygrad_seq.autograd.nodes import LARGE
 from tinygrad_seq.autograd.tensor import Tensor
+from tinygrad_seq.native.thresholds import LARGE
 
 # Takes tensors, and returns one tensor or a tuple of them. It is pure, and closes over nothing that
 # needs a gradient.

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_seq.autograd.nodes import LARGE
 from tinygrad_seq.native import memory
 from tinygrad_seq.native.scatter import add_rows
+from tinygrad_seq.native.thresholds import LARGE
 from tinygrad_seq.ops.fused import fused
 
 FEW_TERMS = 128  # that float32 may add one after another

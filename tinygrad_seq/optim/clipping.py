@@ -11,10 +11,10 @@ import numpy as np
 from tinygrad_seq.autograd.tensor import Tensor, wrap
 from tinygrad_seq.native import memory
 from tinygrad_seq.native.lock import updating
+from tinygrad_seq.native.thresholds import FUSED_CLIPPING_FROM
 from tinygrad_seq.ops.fused import fused
 from tinygrad_seq.optim.optimizer import is_finite, tensor_list, widened
 
-_FUSED_FROM = 1 << 14  # elements
 _TINY = 1e-12  # below this norm, float32 squares may have underflowed
 
 
@@ -54,7 +54,9 @@ def clip_grad_norm(
 def _scaled(array: Any, scale: float) -> Any:
     if scale < np.finfo(array.dtype).tiny.item():  # so it would underflow in this dtype
         factor: Any = np.float64(scale)
-    elif found := fused(operator.mul, (array, factor := array.dtype.type(scale)), _FUSED_FROM):
+    elif found := fused(
+        operator.mul, (array, factor := array.dtype.type(scale)), FUSED_CLIPPING_FROM
+    ):
         return found[0]
     return np.multiply(array, factor, memory.empty(array.shape, array.dtype))
 
@@ -95,6 +97,6 @@ def _norm(arrays: list[Any], order: float) -> float:
 
 
 def _sum_of_squares(array: Any) -> float:
-    total = fused(np.square, (array,), _FUSED_FROM, summed=True)
+    total = fused(np.square, (array,), FUSED_CLIPPING_FROM, summed=True)
     # Not np.dot, which would wake BLAS's threads, and they then spin against ours.
     return float(np.square(array, dtype=np.float64).sum()) if total is None else total

@@ -10,9 +10,9 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from tinygrad_seq.autograd.mode import override
-from tinygrad_seq.autograd.nodes import LARGE
 from tinygrad_seq.autograd.tensor import Tensor, wrap
 from tinygrad_seq.native.lock import updating
+from tinygrad_seq.native.thresholds import FUSED_OPTIMISER_FROM, LARGE
 from tinygrad_seq.ops.fused import fused
 from tinygrad_seq.ops.row_wise import by_elements
 from tinygrad_seq.optim.order import are_the_same, in_order
@@ -22,8 +22,6 @@ from tinygrad_seq.saved_state import checked_arrays, require_names
 # elementwise, works on arrays and on Tensors alike, and never branches on a scalar.
 Rule = Callable[..., tuple[Any, ...]]
 Group = dict[str, Any]
-
-_FUSED_FROM = 1 << 12  # elements; a rule has many operations, so one pass pays early
 
 
 class FixedRule:
@@ -318,9 +316,9 @@ class _WithScalars(NamedTuple):
 
 def run_rule(rule: Rule, arrays: list[Any], scalars: dict[str, float]) -> Sequence[Any]:
     """Apply `rule` to a parameter, its gradient and its state: arrays of one shape and dtype."""
-    if isinstance(rule, FixedRule) and arrays[0].size >= _FUSED_FROM:
+    if isinstance(rule, FixedRule) and arrays[0].size >= FUSED_OPTIMISER_FROM:
         operands = [*arrays, *map(arrays[0].dtype.type, scalars.values())]
-        if found := fused(_WithScalars(rule, tuple(scalars)), operands, _FUSED_FROM):
+        if found := fused(_WithScalars(rule, tuple(scalars)), operands, FUSED_OPTIMISER_FROM):
             return found
     # NumPy's float64 scalars, unlike Python's floats, would widen a float32 parameter.
     formula = functools.partial(rule, **{name: float(value) for name, value in scalars.items()})

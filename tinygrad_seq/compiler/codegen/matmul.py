@@ -11,9 +11,8 @@ from tinygrad_seq.compiler.loops.views import Buffer, View
 from tinygrad_seq.native import large_matmul, threads, tiles
 from tinygrad_seq.native.llvm_ir import Function
 from tinygrad_seq.native.target import Target
+from tinygrad_seq.native.thresholds import SPLIT_MATRIX_FROM as _SHARED_FROM
 from tinygrad_seq.native.values import Register
-
-_SHARED_FROM = 1 << 15  # elements in a matrix, for one product to be worth splitting across threads
 
 # For a view: its address, and the distance between the rows that a tile takes.
 Locate = Callable[[View], tuple[Register, Any]]

@@ -21,10 +21,10 @@ from tinygrad_seq.native import memory, threads
 from tinygrad_seq.native.cache import Recent
 from tinygrad_seq.native.jit import MachineCode
 from tinygrad_seq.native.target import host
+from tinygrad_seq.native.thresholds import THREADED_FUSED_FROM
 from tinygrad_seq.ops.row_wise import Formula
 
 CACHED_FORMULAS = 256
-THREADED_FROM = 1 << 17  # elements times operations
 
 
 class FusedKernel:
@@ -109,7 +109,7 @@ def _in_order(formula: Any, operands: Sequence[Any], shape: tuple[int, ...], sum
     if code is None:
         return None
 
-    parts = threads.get_num_threads() if size * (code.operations or 1) >= THREADED_FROM else 1
+    parts = threads.get_num_threads() if size * (code.operations or 1) >= THREADED_FUSED_FROM else 1
     division = (size // columns, columns, parts, 1) if columns else (1, size, 1, parts)
     results = [np.empty(parts)] if summed else [memory.empty(shape, each) for each in code.dtypes]
     table = array.array("q", [*division, *map(memory.address, arrays + results)])

@@ -16,12 +16,12 @@ import numpy as np
 
 from tinygrad_seq.compiler.loops.layout import Job
 from tinygrad_seq.native import memory
+from tinygrad_seq.native.thresholds import SPLIT_WEIGHTS_FROM as SHARED_PRODUCTS_FROM
+from tinygrad_seq.native.thresholds import THREADED_SCAN_FROM as THREADED_FROM
 
 MAX_SLOTS = 64  # rows that a thread takes through time together
 SEGMENT_RECORDS = 4096  # for each job
 SEGMENT_CYCLES = 1e8  # for each job, forward; backward takes two to three times that
-THREADED_FROM = 6e4  # cycles; less work than this does not pay for a second thread
-SHARED_PRODUCTS_FROM = 1 << 20  # bytes of weights: about what a core's own cache holds
 ROWS_TO_FEED_A_THREAD = 6  # with fewer, a thread spends its time waiting for such weights
 
 

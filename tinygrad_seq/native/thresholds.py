@@ -1,0 +1,20 @@
+"""The sizes from which another way of computing pays. Results differ only by rounding."""
+
+# Generated code in place of NumPy, in elements. The more operations one pass replaces, the sooner.
+FUSED_OPTIMISER_FROM = 1 << 12
+FUSED_CLIPPING_FROM = 1 << 14
+LARGE = 1 << 15  # a row-wise formula or a sum; below this, the engine does not even ask
+NATIVE_SCATTER_FROM = 1 << 15
+FUSED_OPERATION_FROM = 1 << 17
+NATIVE_MATMUL_FROM = 1 << 18  # multiply-adds; OpenBLAS stays on one thread below this
+
+# Several threads in place of one.
+THREADED_SCAN_FROM = 6e4  # cycles
+THREADED_FUSED_FROM = 1 << 17  # elements times operations
+THREADED_MATMUL_FROM = 1 << 21  # multiply-adds
+# In a scan of few rows, the threads split each matmul instead of the rows.
+SPLIT_WEIGHTS_FROM = 1 << 20  # bytes of all weights: about what a core's own cache holds
+SPLIT_MATRIX_FROM = 1 << 15  # elements of the one matrix
+
+# The pool in place of malloc, which recycles smaller blocks by itself.
+POOLED_FROM = 1 << 16  # bytes
