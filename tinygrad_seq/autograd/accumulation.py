@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
+from types import FunctionType
 from typing import Any
 
-from numpy import float32, ndarray
+from numpy import float32, float64, ndarray
 
 from tinygrad_seq import ops
 from tinygrad_seq.autograd.nodes import Variable
 from tinygrad_seq.autograd.operation import Operation, Shape
 from tinygrad_seq.autograd.tensor import Tensor
+
+BARE = frozenset((ndarray, float32, float64))  # the usual classes of a gradient
 
 
 class SparseGradient:
@@ -73,22 +76,44 @@ class Terms:
         return add_up(dense + self.sparse, self.variable.shape)
 
 
-def accumulate(sums: dict[Variable, Any], variable: Variable, grad: Any) -> Any:
-    """Add `grad` to a variable's sum. Return it as it was added."""
-    before = sums.get(variable)
-    is_dense = type(grad) is ndarray or not isinstance(grad, SparseGradient)
-    if is_dense and (grad.shape != variable.shape or grad.dtype is not variable.dtype):
-        grad = fitted(grad, variable)
-    if is_dense and before is None:
-        sums[variable] = grad
-    elif type(before) is Terms:
-        before.add(grad)
-    elif is_dense and variable.dtype.itemsize > 2:
-        sums[variable] = before + grad
-    else:
+def accumulate(
+    sums: dict[Variable, Any],
+    variables: list[Variable],
+    grads: Any,
+    wanted: Collection[Variable] | None,
+) -> list[Any]:
+    """Add what a rule returned to the sums of its inputs. Return each gradient as it was added.
+
+    Only the `wanted` variables get theirs: by default, all that require a gradient.
+    """
+    grads = grads if type(grads) is tuple else (grads,)
+    added: list[Any] = []
+    for variable in variables:
+        grad = grads[len(added)]  # `zip` is slow to start
+        if not (variable.requires_grad if wanted is None else variable in wanted):
+            grad = None
+        elif type(grad) is FunctionType:  # the rule put it off, in case it was not needed
+            grad = grad()
+
+        if type(grad) in BARE or not (grad is None or isinstance(grad, SparseGradient)):
+            if grad.shape != variable.shape or grad.dtype is not variable.dtype:
+                grad = fitted(grad, variable)
+            if variable not in sums:
+                sums[variable] = grad
+            elif type(before := sums[variable]) is not Terms and variable.dtype.itemsize > 2:
+                sums[variable] = before + grad
+            else:
+                _put_off(sums, variable, grad)
+        elif grad is not None:
+            _put_off(sums, variable, grad)
+        added.append(grad)
+    return added
+
+
+def _put_off(sums: dict[Variable, Any], variable: Variable, grad: Any) -> None:
+    if type(before := sums.get(variable)) is not Terms:
         sums[variable] = Terms(variable, before)
-        sums[variable].add(grad)
-    return grad
+    sums[variable].add(grad)
 
 
 def add_up(grads: list[Any], shape: Shape) -> Any:

@@ -8,13 +8,12 @@ however often the value was used, before it is passed on.
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable
-from types import FunctionType
 from typing import Any
 
 from numpy import ndarray
 
 from tinygrad_seq import ops
-from tinygrad_seq.autograd.accumulation import PartialGradient, Terms, accumulate, plain
+from tinygrad_seq.autograd.accumulation import BARE, PartialGradient, Terms, accumulate, plain
 from tinygrad_seq.autograd.mode import is_watched, override, thread
 from tinygrad_seq.autograd.nodes import FunctionNode, Variable, next_order, results_behind
 from tinygrad_seq.autograd.tensor import Tensor, wrap
@@ -36,43 +35,45 @@ def _chain_rule(
     while results:
         result = results.pop()
         node, grad = result.creator, sums.pop(result, None)
-        arriving[result] = grad = grad.total() if type(grad) is Terms else grad
+        if type(grad) is Terms:
+            grad = grad.total()
         if result.owner is not None or wanted is not None:
             yield result, grad
-        if results and results[-1].creator is node:
-            continue
 
-        leaving = []
-        for variable, grad in zip(node.inputs, _apply_rule(node, result, arriving, wanted)):
-            if not (variable.requires_grad if wanted is None else variable in wanted):
-                grad = None
-            elif type(grad) is FunctionType:  # the rule put it off, in case it was not needed
-                grad = grad()
-            leaving.append(None if grad is None else accumulate(sums, variable, grad))
+        operation, arrays = node.operation, node.arrays
+        if type(grad) not in BARE or result.value is None or operation.is_compound or observers:
+            arriving[result] = grad
+            if results and results[-1].creator is node:
+                continue
+            grads = _any_rule(node, result, arriving, wanted)
+        elif len(arrays) == 2:  # spelled out, because `*` is slow
+            grads = operation.backward(grad, node.out, arrays[0], arrays[1])
+        else:
+            grads = operation.backward(grad, node.out, *arrays)
 
-        for observer in observers:
-            grads = [list(map(plain, each)) for each in (arriving.values(), leaving)]
-            observer.on_backward(node, list(arriving), *grads)
+        leaving = accumulate(sums, node.inputs, grads, wanted)
+        if arriving:
+            for observer in observers:
+                seen = [list(map(plain, each)) for each in (arriving.values(), leaving)]
+                observer.on_backward(node, list(arriving), *seen)
+            arriving.clear()
         if release:
             node.arrays = node.out = None
-        arriving.clear()
 
 
-def _apply_rule(node: Any, result: Variable, arriving: Gradients, wanted: Any) -> Any:
-    """The gradient of each of a node's inputs."""
+def _any_rule(node: Any, result: Variable, arriving: Gradients, wanted: Any) -> Any:
+    """Apply a node's rule, also to gradients that are several, large, recorded or partial."""
     operation, grad, inputs, out = node.operation, arriving[result], node.arrays, node.out
-    if type(grad) is not ndarray or operation.is_compound:
-        if operation.is_compound or grad is None:
-            return _through_compound(node, arriving, wanted)
+    if operation.is_compound or grad is None:
+        return tuple(_through_compound(node, arriving, wanted))
+    if type(grad) is not ndarray:
         if isinstance(plain(grad), Tensor):
             inputs, out = _as_tensors(node), None if out is None else wrap(out, result)
         if isinstance(grad, PartialGradient):
-            grads = grad.through(operation, out, inputs)
-            return grads if type(grads) is tuple else (grads,)
+            return grad.through(operation, out, inputs)
     elif grad.size >= LARGE and operation.elementwise:
         return ops.fused.backward(operation, grad, result if out is None else out, inputs)
-    grads = operation.backward(grad, out, *inputs)
-    return grads if type(grads) is tuple else (grads,)
+    return operation.backward(grad, out, *inputs)
 
 
 def propagate(
@@ -97,7 +98,7 @@ def propagate(
     """
     sums: Gradients = {}
     for variable, seed in seeds:
-        accumulate(sums, variable, seed)
+        accumulate(sums, [variable], seed, [variable])
     results: list[Any] = results_behind(sums, after)
     wanted = None
     if targets is not None:

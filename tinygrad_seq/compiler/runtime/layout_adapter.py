@@ -74,9 +74,14 @@ class LayoutAdapter:
         return gradient.sum(axis=lead)
 
     def readable_steps(self, array: np.ndarray) -> np.ndarray:
-        """A (time, ...) array in the loop's layout, copied if its rows are not contiguous."""
-        outer = 1 if self.rows == 1 else 2
-        if array.flags.c_contiguous or array[(0,) * outer + (...,)].flags.c_contiguous:
+        """A (time, ...) array in the loop's layout, copied if its rows are not contiguous.
+
+        Steps or rows that only repeat the first, as in the gradient of a sum, are left out.
+        """
+        if array.flags.c_contiguous:
             return array
-        distinct = tuple(slice(None if stride else 1) for stride in array.strides[:outer])
-        return np.broadcast_to(memory.contiguous(array[distinct]), array.shape)
+        outer = 1 if self.rows == 1 else 2
+        if array[(0,) * outer + (...,)].flags.c_contiguous:
+            return array
+        distinct = [slice(None if stride else 1) for stride in array.strides[:outer]]
+        return memory.copy(array[tuple(distinct)], self.dtype)

@@ -119,10 +119,14 @@ class ArgumentTable:
         self.words.append(memory.address(array))
 
     def add_steps(self, array: np.ndarray) -> None:
-        """Pass a (time, row, ...) array, as its address and those two strides."""
+        """Pass a (time, row, ...) array, as its address and those two strides.
+
+        An axis of size 1 serves every step or row, and a batch of one need have no axis for rows.
+        """
         self.arrays.append(array)
-        # A batch of one need have no axis for rows. Its row is 0, so any stride will do.
-        self.words += (memory.address(array), *array.strides, 0)[:3]
+        shape, strides = array.shape, array.strides
+        per_row = strides[1] if len(shape) > 1 and shape[1] > 1 else 0
+        self.words += memory.address(array), strides[0] if shape[0] > 1 else 0, per_row
 
 
 class Launch:
