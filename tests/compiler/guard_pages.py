@@ -5,6 +5,7 @@ the data, and another protected page. Fresh memory is filled with NaN, and freed
 The pool and the tables of arguments are made to take exact arrays from that allocator.
 """
 
+import array
 import contextlib
 import ctypes
 import functools
@@ -142,7 +143,7 @@ class _Table(np.ndarray):
     """Stands in for `array.array`."""
 
     def __new__(cls, code, words):
-        return np.array(words, code).view(cls)
+        return np.array(array.array(code, words)).view(cls)
 
     def buffer_info(self):
         return memory.address(self), len(self)

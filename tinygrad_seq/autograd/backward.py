@@ -46,10 +46,14 @@ def _chain_rule(
             if results and results[-1].creator is node:
                 continue
             grads = _any_rule(node, result, arriving, wanted)
-        elif len(arrays) == 2:  # spelled out, because `*` is slow
-            grads = operation.backward(grad, node.out, arrays[0], arrays[1])
         else:
-            grads = operation.backward(grad, node.out, *arrays)
+            match arrays:  # `*arrays` would do for all, but is slow
+                case [x]:
+                    grads = operation.backward(grad, node.out, x)
+                case [a, b]:
+                    grads = operation.backward(grad, node.out, a, b)
+                case _:
+                    grads = operation.backward(grad, node.out, *arrays)
 
         leaving = accumulate(sums, node.inputs, grads, wanted)
         if arriving:
@@ -107,16 +111,18 @@ def propagate(
         if result.creator.arrays is None:
             raise RuntimeError(_released_message(result.creator))
 
+    found: Gradients = {}
     mode = thread.mode
     was_recording, mode.recording = mode.recording, create_graph
     try:
-        passed = _chain_rule(results, sums, wanted, release)
-        found = {each: grad for each, grad in passed if targets is None or each in targets}
+        for result, grad in _chain_rule(results, sums, wanted, release):
+            if grad is not None and (targets is None or result in targets):
+                found[result] = grad
         for variable, grad in sums.items():
             found[variable] = grad.total() if type(grad) is Terms else grad
     finally:
         mode.recording = was_recording
-    return {each: g if partial else plain(g) for each, g in found.items() if g is not None}
+    return found if partial else {each: plain(grad) for each, grad in found.items()}
 
 
 def _between(results: list[Any], targets: Collection[Variable]) -> tuple[list[Any], set[Variable]]:
@@ -138,10 +144,13 @@ def _as_tensors(node: FunctionNode) -> list[Any]:
 
 def _through_compound(node: Any, arriving: Gradients, wanted: Collection[Variable] | None) -> Any:
     """The gradient of each input of an operation with several results."""
-    grads = {each.index: plain(grad) for each, grad in arriving.items() if grad is not None}
+    grads, on_tensors, operation = {}, False, node.operation
+    for result, grad in arriving.items():
+        if grad is not None:
+            grads[result.index] = grad = plain(grad)
+            on_tensors = isinstance(grad, Tensor)
     if not grads:
         return (None,) * len(node.inputs)
-    on_tensors, operation = isinstance(next(iter(grads.values())), Tensor), node.operation
     if not (on_tensors or float_errors.are_trapped() or node.out is None):
         return operation.backward(grads, node.out, *node.arrays)
     inputs = _as_tensors(node)

@@ -102,7 +102,7 @@ class Compound(Operation):
 def apply(operation: Operation, inputs: Sequence[Tensor]) -> Tensor:
     """Compute an operation's result and, if a gradient may be wanted, record it in the graph."""
     mode = thread.mode
-    arrays = []
+    observers, arrays = mode.observers, []
     variables: list[Any] = []
     needs_gradient = has_constants = False
     for tensor in inputs:
@@ -113,16 +113,14 @@ def apply(operation: Operation, inputs: Sequence[Tensor]) -> Tensor:
         elif variable.requires_grad:
             needs_gradient = mode.recording
 
-    first, last = arrays[0], arrays[-1]
     try:
-        if mode.observers and (out := _intercepted(operation, inputs)) is not None:
-            pass
-        elif first.size + last.size >= LARGE and operation.elementwise:
-            out = ops.fused.forward(operation, arrays)
-        elif len(arrays) > 2:  # the usual cases are spelled out, because `*` is slow
-            out = operation.forward(*arrays)
-        else:
-            out = operation.forward(first, last) if len(arrays) == 2 else operation.forward(first)
+        match arrays:  # the general way would do for all, but is slow
+            case [x] if x.size < LARGE and not observers:
+                out = operation.forward(x)
+            case [a, b] if a.size + b.size < LARGE and not observers:
+                out = operation.forward(a, b)
+            case _:
+                out = _computed(operation, inputs, arrays)
     except (ValueError, TypeError, AttributeError):
         _explain_failure(operation, arrays)
         raise
@@ -142,10 +140,19 @@ def apply(operation: Operation, inputs: Sequence[Tensor]) -> Tensor:
         result = wrap(out)
         if type(inputs[0]) is WeakTensor and set(map(type, inputs)) == {WeakTensor}:
             result.__class__ = WeakTensor
-    if mode.observers:
-        for observer in mode.observers:
+    if observers:
+        for observer in observers:
             observer.on_forward(operation, inputs, result)
     return result
+
+
+def _computed(operation: Operation, inputs: Sequence[Tensor], arrays: list[Any]) -> Any:
+    """`operation.forward(*arrays)`, unless an observer steps in or one fused pass is quicker."""
+    if thread.mode.observers and (out := _intercepted(operation, inputs)) is not None:
+        return out
+    if operation.elementwise and arrays[0].size + arrays[-1].size >= LARGE:
+        return ops.fused.forward(operation, arrays)
+    return operation.forward(*arrays)
 
 
 def _intercepted(operation: Operation, inputs: Sequence[Tensor]) -> Any:
@@ -156,9 +163,11 @@ def _intercepted(operation: Operation, inputs: Sequence[Tensor]) -> Any:
 def apply_compound(operation: Compound, inputs: Sequence[Tensor]) -> list[Tensor]:
     """Like `apply`, for an operation with several results."""
     mode = thread.mode
-    arrays = [tensor.array for tensor in inputs]
-    variables = [tensor.node or tensor.variable() for tensor in inputs]
-    wanted = tuple([mode.recording and variable.requires_grad for variable in variables])
+    arrays, variables, wanted = [], [], []
+    for tensor in inputs:
+        arrays.append(tensor.array)
+        variables.append(variable := tensor.node or tensor.variable())
+        wanted.append(mode.recording and variable.requires_grad)
     outs, residuals = _intercepted(operation, inputs) if mode.observers else None, None
     if outs is None:
         outs, residuals = operation.forward(wanted, *arrays)

@@ -18,3 +18,5 @@ SPLIT_MATRIX_FROM = 1 << 15  # elements of the one matrix
 
 # The pool in place of malloc, which recycles smaller blocks by itself.
 POOLED_FROM = 1 << 16  # bytes
+# Aligning the arrays that a scan adds into, which takes a microsecond each.
+ALIGNED_SUMS_FROM = 64  # records

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import array
 import functools
+import struct
 from collections.abc import Callable
 from ctypes import c_int64
 from typing import Any
@@ -88,6 +89,7 @@ class Program:
         module, self.checks = emit_loop(self.loop, target)
         self.machine_code = MachineCode(str(module))
         self.entry = self.machine_code.function("run", 2)
+        self.pack = struct.Struct(f"{arguments.words}q").pack  # quicker than `array` is by itself
         self.window = min(WINDOW_RECORDS, WINDOW_BYTES // max(self.layout.window, 1))
 
 
@@ -143,7 +145,9 @@ class Launch:
         self.lease = memory.Lease(layout.packed + jobs * size)
         packed = self.lease.address
         fixed = packed, packed + layout.packed, size, slots, window, jobs, self.threads
-        self.table = array.array("q", [*_BEFORE_FIRST_SEGMENT, *fixed, *arguments.words])
+        self.table = array.array(
+            "q", program.pack(*_BEFORE_FIRST_SEGMENT, *fixed, *arguments.words)
+        )
         self.address = self.table.buffer_info()[0]
 
     def run(self, segment: Segment, residuals: memory.Lease | None = None) -> None:

@@ -14,6 +14,7 @@ from tinygrad_seq.compiler.runtime.program import OVERREAD, ArgumentTable, Launc
 from tinygrad_seq.ir.scan import Scan
 from tinygrad_seq.native import memory
 from tinygrad_seq.native.threads import get_num_threads
+from tinygrad_seq.native.thresholds import ALIGNED_SUMS_FROM
 from tinygrad_seq.transforms.reverse import without_empty_rows
 
 
@@ -24,11 +25,6 @@ def _require_room(size: int) -> None:
             f"this scan would save {size / 2**30:.1f} GiB for backward, more than the machine has. "
             "Pass checkpoint=True, run it under ts.no_grad(), or cut the sequence into chunks."
         )
-
-
-def _total(adapter: LayoutAdapter) -> np.ndarray:
-    """An array for a loop to add into. It clears a shared one by itself."""
-    return (memory.aligned if adapter.axis is None else memory.zeros)(adapter.shape, adapter.dtype)
 
 
 def forward(scan: Scan, wanted: Sequence[bool], arrays: Sequence[Any]) -> tuple[list[Any], Run]:
@@ -61,6 +57,13 @@ class Run:
         division = schedule(scan.length, scan.rows, mask, *options, get_num_threads())
         return Run(code, division, scan.length, has_gaps=mask is not None)
 
+    def _total(self, adapter: LayoutAdapter) -> np.ndarray:
+        """An array for a loop to add into. It clears a shared one by itself."""
+        if adapter.axis is not None:
+            return memory.zeros(adapter.shape, adapter.dtype)
+        is_brief = self.schedule.job_records < ALIGNED_SUMS_FROM
+        return (np.empty if is_brief else memory.aligned)(adapter.shape, adapter.dtype)
+
     def bind(self, xs: list[Any], state: list[Any], consts: list[Any]) -> Launch:
         """Make the arrays that forward reads and writes. Their order is set by `Plan`."""
         compiled, self.common = self.compiled, ArgumentTable()  # which backward takes too
@@ -74,7 +77,7 @@ class Run:
             self.common.add_steps(self.ys[-1])
         for each, part in zip(compiled.state, state):
             self.carried.append(memory.copy(each.load(part), each.dtype))
-        self.sums = list(map(_total, compiled.sums))
+        self.sums = list(map(self._total, compiled.sums))
         return self._forward_launch(self.carried + self.sums)
 
     def _forward_launch(self, state_and_sums: list[np.ndarray]) -> Launch:
@@ -129,7 +132,7 @@ class Run:
             each = compiled.xs[n]
             arguments.add_steps(self.allocate((self.length, *each.shape), each.dtype))
         for n in gradients.consts:
-            arguments.add(_total(compiled.consts[n]))
+            arguments.add(self._total(compiled.consts[n]))
         for n in gradients.state:
             each, final = compiled.state[n], arriving.get(len(compiled.ys) + n)
             if final is None:
@@ -159,7 +162,7 @@ class Run:
             return
         # Each earlier span runs forward again from its checkpoint, rewriting its ys bit for bit.
         carried = [np.empty_like(part) for part in self.carried]
-        again = self._forward_launch(carried + list(map(_total, self.compiled.sums)))
+        again = self._forward_launch(carried + list(map(self._total, self.compiled.sums)))
         for span, checkpoint in zip(earlier[::-1], self.checkpoints[::-1]):
             for part, saved in zip(carried, checkpoint):
                 part[...] = saved
