@@ -63,7 +63,7 @@ def jvp(fn: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any])
         outs, moved = results[count : 2 * count], results[:count]
     else:
         outs = call.outputs
-        _require_linear_rules(outs, call.start)
+        require_linear_rules(outs, call.start)
         with override(recording=call.is_differentiable(*vs)):
             moved = _or_zeros(transposed(outs, call.inputs, list(vs)), outs)
             outs = list(map(ops.copy, outs))
@@ -279,7 +279,7 @@ def _pass_by_pass(out: Tensor, xs: list[Tensor], by_row: bool) -> list[Tensor]:
     return [ops.stack(each, int(by_row)).reshape(shape) for each, shape in zip(zip(*rows), shapes)]
 
 
-def _require_linear_rules(outs: list[Tensor], start: int) -> None:
+def require_linear_rules(outs: list[Tensor], start: int) -> None:
     """A user's rule that was not traced is tried on two gradients and their sum."""
     for node in functions_behind([each.variable() for each in outs], start):
         if isinstance(node.operation, ClipGradient):

@@ -36,6 +36,7 @@ class NotLinear(TypeError):
             f"forward mode needs rules that are linear in the gradient, but that of {name} is not. "
             "Use ts.grad or ts.jacobian, which can go backward."
         )
+        self.name = name
 
 
 def push_forward(graph: Graph, primals: Sequence[Tensor], tangents: Tangents) -> tuple[Any, Any]:
