@@ -5,6 +5,7 @@ from tinygrad_seq.nn.beam import beam_search
 from tinygrad_seq.nn.cell import Cell
 from tinygrad_seq.nn.classic import GRUCell, LSTMCell, RNNCell
 from tinygrad_seq.nn.combined import Bidirectional, Stack
+from tinygrad_seq.nn.ensemble import Ensemble
 from tinygrad_seq.nn.generation import generate
 from tinygrad_seq.nn.layers import Dropout, Embedding, LayerNorm, Linear, Sequential
 from tinygrad_seq.nn.module import Module
@@ -22,6 +23,7 @@ __all__ = [
     "Cell",
     "Dropout",
     "Embedding",
+    "Ensemble",
     "GRUCell",
     "LSTMCell",
     "LayerNorm",
