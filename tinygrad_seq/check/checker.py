@@ -16,6 +16,7 @@ from tinygrad_seq.autograd.mode import override
 from tinygrad_seq.check.comparison import Outcome
 from tinygrad_seq.check.diagnosis import user_functions
 from tinygrad_seq.check.differences import TOLERANCE, Verdict
+from tinygrad_seq.check.forward_mode import check_forward_mode
 from tinygrad_seq.check.point import Point, nudged
 from tinygrad_seq.check.report import GradcheckError, Report, Row, distinct
 from tinygrad_seq.check.subject import Leaf, Subject
@@ -28,7 +29,8 @@ def gradcheck(fn: Callable[..., Any], /, *inputs: Any, order: int = 1, **kwargs:
 
     It checks the floating inputs, a `state=`, and every parameter that the outputs depend on, those
     in closures too. It works on a float64 copy of the model, and holds randomness fixed. The model,
-    its `.grad` and the random state stay as they are.
+    its `.grad` and the random state stay as they are. Forward mode is then checked against those
+    gradients, unless a rule is not linear.
 
     Args:
         fn: a function, a module, or a cell, which is run over the sequence.
@@ -59,6 +61,8 @@ def gradcheck(fn: Callable[..., Any], /, *inputs: Any, order: int = 1, **kwargs:
         with _without_compile_warnings():
             for level in range(1, order + 1):
                 used = _check_order(subject, level, random, report)
+                if level == 1 and report.passed:
+                    check_forward_mode(subject, np.random.default_rng(1), report)
                 if not report.passed:
                     raise GradcheckError(str(report), report)
                 if level < order:

@@ -54,7 +54,7 @@ class _Scans(Observer):
         self.found: list[tuple[Scan, Sequence[Tensor], Run]] = []
 
     def on_results(self, operation: Any, inputs: Sequence[Tensor], outs: Sequence[Tensor]) -> None:
-        if thread.mode.observers == (self,):
+        if thread.mode.observers == (self,) and isinstance(operation, Scan):
             wanted = [thread.mode.recording and each.is_tracked() for each in inputs]
             mask = inputs[-1].array if operation.masked else None
             self.found.append((operation, inputs, Run.of(operation, wanted, mask)))

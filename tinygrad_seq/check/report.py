@@ -87,15 +87,17 @@ class Report:
     Attributes:
         rows: one for each tensor and order of derivative.
         causes: after a mismatch, what explains it.
+        forward_mode: "ok", "WRONG", or "not checked", with the reason.
     """
 
     rows: list[Row] = field(default_factory=list)
     causes: list[Cause] = field(default_factory=list)
+    forward_mode: str = "not checked"
 
     @property
     def passed(self) -> bool:
         """Whether every gradient was right."""
-        return all(row.status != "WRONG" for row in self.rows)
+        return self.forward_mode != "WRONG" and all(row.status != "WRONG" for row in self.rows)
 
     @property
     def kinks(self) -> list[Row]:
@@ -146,6 +148,8 @@ class Report:
 
     def _headline(self) -> str:
         wrong = [row for row in self.rows if row.status == "WRONG"]
+        if self.forward_mode == "WRONG":
+            return "gradcheck failed: the gradients are right, but forward mode (ts.jvp) is not."
         if not wrong:
             count = sum(row.order == 1 and row.status != "unused" for row in self.rows)
             return f"gradcheck passed: {count} tensor{'s' * (count != 1)}, in float64."
@@ -184,6 +188,8 @@ class Report:
                 "Each operation's rule was checked alone instead, and is right, and no gradient is "
                 "lost on the way."
             )
+        if self.passed:
+            notes.append(f"Forward mode is {self.forward_mode}.")
         if not self.passed:
             notes.append("Several outputs count as one sum, with a random weight for each entry.")
         if not self.passed and not self.causes:
