@@ -183,6 +183,10 @@ class Spike(ts.Function):
     def forward(self, v):
         return (v > 0).astype(v.dtype)
 
+    def backward(self, grad, out, v):
+        print(grad)  # no obstacle, since it never runs
+        return grad
+
 
 def gradient_in_a_step(m, xs):
     def step(x, w):

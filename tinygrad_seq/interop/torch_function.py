@@ -7,7 +7,6 @@ What is only read during the call (arriving gradients, and inputs under `no_grad
 
 from __future__ import annotations
 
-import itertools
 import math
 import weakref
 from collections.abc import Sequence
@@ -18,6 +17,7 @@ import torch
 
 from tinygrad_seq.autograd.backward import propagate
 from tinygrad_seq.autograd.nodes import Variable
+from tinygrad_seq.autograd.operation import Shape
 from tinygrad_seq.autograd.tensor import Tensor, wrap
 from tinygrad_seq.native import memory
 
@@ -76,8 +76,8 @@ class _Ticket(np.ndarray):
     outputs: list[Variable]
 
 
+# By the address of their memory, which is all that a saved tensor tells.
 _tickets: weakref.WeakValueDictionary[int, _Ticket] = weakref.WeakValueDictionary()
-_next_number = itertools.count().__next__
 
 
 class Bridge(torch.autograd.Function):
@@ -96,11 +96,12 @@ class Bridge(torch.autograd.Function):
         outputs: Sequence[Tensor],
         *originals: torch.Tensor,
     ) -> tuple[torch.Tensor, ...]:
-        number = _next_number()
-        ticket = _tickets[number] = np.array([number], np.float64).view(_Ticket)
+        context.shapes, context.linked = [each.shape for each in inputs], set()
+        size = 1 + sum(map(math.prod, context.shapes))
+        ticket = _Ticket((size,), np.float64, np.zeros(1), strides=(0,))
         ticket.inputs, ticket.outputs = inputs, [each.variable() for each in outputs]
-        context.shapes, context.linked = [each.shape for each in originals], set()
-        saved = torch.from_numpy(ticket).expand(1 + sum(map(math.prod, context.shapes)))
+        saved = torch.from_numpy(ticket)
+        _tickets[saved.data_ptr()] = ticket
         context.save_for_backward(saved)
         context.set_materialize_grads(False)
         results = [handed_over(each.array) for each in outputs]
@@ -126,7 +127,7 @@ class Bridge(torch.autograd.Function):
 def _pulled_back(context: Any, grads: list[Any]) -> list[Any]:
     """The gradient of each of a bridge's inputs, from those of its outputs."""
     (saved,) = context.saved_tensors
-    ticket = _tickets.get(int(saved[0].item()))
+    ticket = _tickets.get(saved.data_ptr())
     if ticket is None:
         raise RuntimeError(
             "to_torch lost its graph, because a saved-tensor hook replaced what it saved with "
@@ -163,7 +164,7 @@ def _gradients(ticket: _Ticket, seeds: list[Any], create_graph: bool) -> dict[in
     return gradients
 
 
-def _parts(ticket: torch.Tensor, shapes: list[torch.Size]) -> list[torch.Tensor]:
+def _parts(ticket: torch.Tensor, shapes: list[Shape]) -> list[torch.Tensor]:
     """The part of a ticket, or of its gradient, that stands for each input."""
     _, *parts = ticket.split([1, *map(math.prod, shapes)])
     return [part.reshape(shape) for part, shape in zip(parts, shapes)]

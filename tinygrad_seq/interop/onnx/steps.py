@@ -16,7 +16,7 @@ from tinygrad_seq.ops.shape import Reshape
 def whole_step(scan: Scan) -> tuple[Step, list[int]]:
     """The step, and for each of its consts, which of the scan's it is."""
     source = scan.source
-    if source is None or source.pads_itself or source.rows.size != scan.rows:
+    if source is None or source.rows is not source.traced.rows or source.rows.size != scan.rows:
         return plain_step(scan), list(range(len(scan.axes.consts)))
     # As the user wrote it, which is faster than the body for one row with the batch put back.
     step, consts = source.traced.step, source.rows.consts
