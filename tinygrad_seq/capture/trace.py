@@ -191,7 +191,8 @@ class Trace(Observer):
         That is only done if nobody can notice.
         """
         operation = UserOperation(call.original)
-        if effect := Walk((call.original.forward, call.original.backward)).possible_effect():
+        effect = Walk((call.original.forward, call.original.backward)).possible_effect()
+        if effect and not is_exported():  # an export runs a copy, and never its rule
             self.on_effect(f"has a Function that {effect}", "let it only compute its results")
             return None
         try:
