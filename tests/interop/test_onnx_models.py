@@ -226,6 +226,8 @@ FUNCTIONS = {
     "scan in a scan": scan_in_a_scan,
     "feeds itself": feeds_itself,
     "not to be compiled": lambda m, xs: m.rnn(xs, compile=False),
+    "until a row ends": lambda m, xs: m.rnn(xs, until=lambda h: h[:, 0] > 0.1),
+    "until all end": lambda m, xs: m.rnn(xs, until=lambda h: h.sum() > 0.5),
     "scan of constants": scan_of_constants,
     "scan over time in a step": scan_over_time_in_a_step,
     "function in a step": lambda m, xs: ts.scan(lambda x, h: (Spike()(x + h), x), xs, xs[0]),

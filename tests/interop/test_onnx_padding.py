@@ -45,11 +45,16 @@ def zeros(xs):
     return ts.zeros(xs.shape[1:])
 
 
+def ends_early(m, xs, **padding):
+    return ts.scan(lambda x, h: (h, h + x), xs, zeros(xs), until=lambda h: h[:, 0] > 0.5, **padding)
+
+
 FUNCTIONS = {
     "bidirectional": lambda m, xs, **padding: m.lstm(xs, **padding),
     "batch statistics": batch_statistics,
     "looks up": looks_up,
     "counts": counts,
+    "ends early": ends_early,
     "scan in a scan": scan_in_a_scan,
 }
 
