@@ -73,8 +73,8 @@ def test_reading_one_byte_too_far_is_a_fault(side, make):
 
 
 @pytest.mark.parametrize("side", SIDES)
-def test_bad_indices_and_the_product_between_protected_pages(side):
-    files = ["tests/compiler/test_bad_indices.py", "tests/native/test_product.py"]
+def test_bad_indices_and_the_matmul_between_protected_pages(side):
+    files = ["tests/compiler/test_bad_indices.py", "tests/native/test_matmul.py"]
     run = f"with guarded({side!r}): raise SystemExit(pytest.main(['-qx', *{files}]))"
     done = python("-c", f"import pytest\nfrom tests.compiler.guard_pages import guarded\n{run}")
     assert done.returncode == 0, done.stdout + done.stderr

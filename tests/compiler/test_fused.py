@@ -16,7 +16,7 @@ from tinygrad_seq import optim
 from tinygrad_seq.autograd import backward, nodes, operation
 from tinygrad_seq.compiler.runtime import fused as kernels
 
-SHAPE = (41, 47, 71)  # odd sizes, and enough elements for a sweep
+SHAPE = (41, 47, 71)  # odd sizes, and enough elements for a fused kernel
 
 
 @contextlib.contextmanager
@@ -27,7 +27,7 @@ def fuser(function):
 
 
 def both_ways(compute):
-    """The results with sweeps and with NumPy, and how many sweeps ran."""
+    """The results with fused kernels and with NumPy, and how many kernels ran."""
     results = []
 
     def counting(*arguments):

@@ -16,7 +16,7 @@ def test_a_reduction_over_many_rows(name):
     np.testing.assert_allclose(found, getattr(ROWS.astype(float), name)(0), 5e-7)
 
 
-def test_a_product_over_many_rows():
+def test_a_matmul_over_many_rows():
     found = in_a_step(lambda x: x.mT @ x, ROWS)
     np.testing.assert_allclose(found, ROWS.T.astype(float) @ ROWS, 5e-7)
 

@@ -129,7 +129,7 @@ def test_a_concatenation_is_multiplied_piece_by_piece():
     assert str(split_concatenations(step.graph(), [], symbolic)) == str(step.graph())
 
 
-def test_sums_fold_into_products_with_the_state_last():
+def test_sums_fold_into_matmuls_with_the_state_last():
     w, u, b = leaf(SIZE, SIZE), leaf(SIZE, SIZE), leaf(SIZE)
     step, symbolic = one_row(lambda x, h: h @ u + x @ w + b)
     after = fold_sums(step.graph(), step.consts, step.state, symbolic)
@@ -138,9 +138,9 @@ def test_sums_fold_into_products_with_the_state_last():
     assert_same_function(step.graph(), after)
 
 
-def test_a_product_that_is_read_twice_is_not_folded():
+def test_a_matmul_that_is_read_twice_is_not_folded():
     w = leaf(SIZE, SIZE)
-    step, symbolic = one_row(lambda x, h: ((product := x @ w) + h) * product)
+    step, symbolic = one_row(lambda x, h: ((matmul := x @ w) + h) * matmul)
     after = fold_sums(step.graph(), step.consts, step.state, symbolic)
     assert names(after.nodes) == ["matmul", "add", "multiply"]
 
@@ -157,7 +157,7 @@ def test_the_backward_step_has_only_the_gradients_that_are_wanted():
     assert (list(backward.xs), list(backward.state), list(backward.consts)) == ([], [0], [0])
 
 
-def test_a_product_is_saved_and_cheap_work_is_done_again():
+def test_a_matmul_is_saved_and_cheap_work_is_done_again():
     u = leaf(SIZE, SIZE)
     step, symbolic = one_row(lambda x, h: (h @ u) * (x + x))
     saved = choose_residuals(step, backward_of(step, symbolic, step.xs + step.consts))
@@ -189,7 +189,7 @@ def test_a_view_reshapes_when_numpy_can_without_copying(axes, shape):
         np.testing.assert_array_equal(np.ndarray(shape, np.uint8, base, 0, view.strides), expected)
 
 
-def test_only_the_recurrent_product_runs_step_by_step():
+def test_only_the_recurrent_matmul_runs_step_by_step():
     w, u = leaf(SIZE, SIZE), leaf(SIZE, SIZE)
     step, symbolic = one_row(lambda x, h: ts.tanh(x @ w + h @ u))
     phases = arrange(kernels(step, fold_sums(step.graph(), step.consts, step.state, symbolic)), 8)

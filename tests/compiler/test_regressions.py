@@ -79,7 +79,7 @@ def test_sizes_past_each_block(length, batch, hidden, threads, request):
     assert_compiles_alike(step, xs, state, [w, xs, state])
 
 
-def test_threads_that_share_a_product_all_keep_subnormal_numbers(request):
+def test_threads_that_share_a_matmul_all_keep_subnormal_numbers(request):
     request.addfinalizer(functools.partial(ts.set_num_threads, ts.get_num_threads()))
     ts.set_num_threads(2)
     halving = ts.tensor(np.eye(512) / 2, np.float32)

@@ -1,1 +1,1 @@
-"""Machine-level tools: memory, threads, LLVM, vector maths and the tiled matrix product."""
+"""Machine-level tools: memory, threads, LLVM, vector maths and the tiled matmul."""

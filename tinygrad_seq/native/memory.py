@@ -38,14 +38,14 @@ class _Pool:
     """Idle blocks by size, each with its first aligned address.
 
     There is no lock: a lease can die inside any allocation, on any thread. Each list and dict
-    operation used here is atomic, and a race can only skew `held` until it is next recounted.
+    operation used here is atomic, and a race can only skew `idle_bytes` until it is next recounted.
     """
 
     limit = POOL_LIMIT
 
     def __init__(self) -> None:
         self.idle: dict[int, list[tuple[np.ndarray, int]]] = {}
-        self.held = 0  # bytes
+        self.idle_bytes = 0
 
     def take(self, size: int) -> tuple[np.ndarray, int]:
         try:
@@ -54,21 +54,21 @@ class _Pool:
             self._make_room(size)
             block = np.empty(size, np.uint8)
             return block, -(-address(block) // ALIGNMENT) * ALIGNMENT
-        self.held -= size
+        self.idle_bytes -= size
         return found
 
     def give(self, block: np.ndarray, start: int) -> None:
-        if self.held + block.size <= self.limit:
-            self.held += block.size
+        if self.idle_bytes + block.size <= self.limit:
+            self.idle_bytes += block.size
             self.idle.setdefault(block.size, []).append((block, start))
 
     def _make_room(self, size: int) -> None:
         """Free the sizes that were first seen longest ago, for one that is in demand now."""
-        self.held = sum(each * len(blocks) for each, blocks in list(self.idle.items()))
+        self.idle_bytes = sum(each * len(blocks) for each, blocks in list(self.idle.items()))
         for stale in list(self.idle):
-            if self.held + size <= self.limit // 2:
+            if self.idle_bytes + size <= self.limit // 2:
                 break
-            self.held -= stale * len(self.idle.pop(stale, ()))
+            self.idle_bytes -= stale * len(self.idle.pop(stale, ()))
 
 
 class Lease:

@@ -37,7 +37,7 @@ class Registers:
         self.code, self.size = code, 2 * code.module.target.vector_bytes
         self.variables: dict[tuple[Space, int], Register] = {}
 
-    def __contains__(self, buffer: Buffer) -> bool:
+    def __contains__(self, buffer: object) -> bool:
         return buffer.space in _OWN
 
     def __getitem__(self, buffer: Buffer) -> Register:

@@ -1,14 +1,14 @@
 """Deciding when each kernel runs.
 
-Only what depends on the state and also feeds it has to run step by step. Any other product is
+Only what depends on the state and also feeds it has to run step by step. Any other matmul is
 faster on many steps' rows at once, so the loop works through time in windows of a few steps:
 
     for each window:
-        before:  products of the inputs alone, for all of the window's rows
+        before:  matmuls of the inputs alone, for all of the window's rows
         during:  for each step, the recurrence, for that step's rows
-        after:   products that nothing waits for, such as the weights' gradients
+        after:   matmuls that nothing waits for, such as the weights' gradients
 
-Within a phase, products alternate with runs of statements. A run finishes one row before it starts
+Within a phase, matmuls alternate with runs of statements. A run finishes one row before it starts
 the next, so its intermediate values stay in registers or the nearest cache.
 """
 
@@ -69,11 +69,11 @@ def _by_phase(kernels: list[Kernel]) -> list[list[Kernel]]:
     awaited = _reached(
         [k for k in kernels if any(b.space is Space.NEXT for b in written_by(k))], needs
     )
-    products = [kernel for kernel in kernels if not isinstance(kernel, (Statement, InnerLoop))]
+    matmuls = [kernel for kernel in kernels if not isinstance(kernel, (Statement, InnerLoop))]
     before = _reached(
-        [k for k in products if isinstance(k, TiledMatmul) and k not in recurrent], needs
+        [k for k in matmuls if isinstance(k, TiledMatmul) and k not in recurrent], needs
     )
-    after = _reached([k for k in products if k not in before and k not in awaited], feeds)
+    after = _reached([k for k in matmuls if k not in before and k not in awaited], feeds)
     during = set(kernels) - before - after
     return [[kernel for kernel in kernels if kernel in phase] for phase in (before, during, after)]
 
@@ -135,14 +135,14 @@ def _written_in_place(*phases: list[Kernel]) -> list[list[Kernel]]:
 
 
 def _stages(kernels: list[Kernel], lanes: int) -> list[Stage]:
-    """Runs of statements get even levels, and products the odd ones between them."""
+    """Runs of statements get even levels, and matmuls the odd ones between them."""
     needs = dependencies(kernels)
     level: dict[Kernel, int] = {}
     for kernel in kernels:
         latest = max((level[each] for each in needs[kernel]), default=0)
         level[kernel] = latest + latest % 2 if isinstance(kernel, Statement) else latest | 1
 
-    # A statement that waits for no product runs as late as it can, beside what reads it.
+    # A statement that waits for no matmul runs as late as it can, beside what reads it.
     feeds = dependents(needs)
     last = max((level[kernel] for kernel in kernels if isinstance(kernel, Statement)), default=0)
     for kernel in reversed(kernels):

@@ -1,4 +1,4 @@
-"""What a graph is lowered to: statements over views, and products with shared matrices."""
+"""What a graph is lowered to: statements over views, and matmuls with shared matrices."""
 
 from __future__ import annotations
 

@@ -41,7 +41,7 @@ class Job(NamedTuple):
 
     slots: Any
     steps: Any
-    first_record: Any  # on the segment's residuals
+    first_record: Any  # in the segment's residuals
     starts: Any  # for each step, its first record; then the number of records
     lengths: Any  # for each slot, its number of steps
     times: Any  # for each record

@@ -159,5 +159,5 @@ class View(NamedTuple):
 
 
 def temporary(shape: Shape, dtype: np.dtype) -> View:
-    """All of a new buffer. `stages` decides where it lives."""
+    """All of a new buffer. `hoisting` decides where it lives."""
     return View.whole(Buffer(Space.TEMPORARY, dtype, math.prod(shape)), shape)

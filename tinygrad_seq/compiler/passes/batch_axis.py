@@ -1,4 +1,4 @@
-"""Finding the batch axis, and reducing a step to what it does to one row.
+"""Batch-axis inference, and reducing a step to what it does to one row.
 
 Each operation links some axes of its inputs to axes of its result. The batch axis is everything
 linked to the first axis of the inputs and the state; sizes alone never decide. If no operation

@@ -1,4 +1,4 @@
-"""Passes that reshape the sums around products with shared matrices."""
+"""Passes that reshape the sums around matmuls with shared matrices."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from tinygrad_seq.ops.slicing import Assemble, Slice, window_along
 
 
 class AddMatmul(Operation):
-    """`addend + left @ matrix`, which a tile computes at the price of the product alone."""
+    """`addend + left @ matrix`, which a tile computes at the price of the matmul alone."""
 
     name = "add_matmul"
 
@@ -44,7 +44,7 @@ def split_concatenations(graph: Graph, shared: Collection[Value], builder: Build
         before: concatenate([x, h]) @ W
         after:  x @ W[:n] + h @ W[n:]
 
-    Then the first product can be hoisted out of the loop, and backward need not compute the
+    Then the first matmul can be hoisted out of the loop, and backward need not compute the
     gradient of x in order to get that of h.
     """
 
@@ -60,8 +60,8 @@ def split_concatenations(graph: Graph, shared: Collection[Value], builder: Build
         total = None
         for piece, window in zip(joined.inputs, join.windows):
             rows = builder.add(Slice(window_along(matrix.shape, 0, window[-1])), matrix)
-            product = builder.add(MATMUL, piece, rows)
-            total = product if total is None else builder.add(ADD, total, product)
+            matmul = builder.add(MATMUL, piece, rows)
+            total = matmul if total is None else builder.add(ADD, total, matmul)
         return total
 
     return builder.rewrite(graph, rule)
@@ -70,12 +70,12 @@ def split_concatenations(graph: Graph, shared: Collection[Value], builder: Build
 def fold_sums(
     graph: Graph, shared: Collection[Value], state: list[Value], builder: Builder
 ) -> Graph:
-    """Have each product in a sum start from the terms before it.
+    """Have each matmul in a sum start from the terms before it.
 
         before: x @ W + h @ U + b
         after:  add_matmul(h, U, add_matmul(x, W, b))
 
-    Products that do not wait for the state come first, so that they can still be hoisted.
+    Matmuls that do not wait for the state come first, so that they can still be hoisted.
     """
     uses, computed, recurrent = graph.uses(), set(graph.nodes), graph.dependents(state)
 
@@ -92,28 +92,28 @@ def fold_sums(
     def rule(node: Value, rebuilt: dict[Value, Value]) -> Value | None:
         if node.operation is not ADD or node in inner_sums:
             return None
-        products, others, stack = [], [], list(node.inputs[::-1])
+        matmuls, others, stack = [], [], list(node.inputs[::-1])
         while stack:
             term = stack.pop()
             if term in inner_sums:
                 stack += term.inputs[::-1]
             elif belongs_to(node, term) and _has_shared_matrix(term, shared):
-                products.append(term)
+                matmuls.append(term)
             else:
                 others.append(term)
-        if not products:
+        if not matmuls:
             return None
-        products.sort(key=lambda product: product in recurrent)
+        matmuls.sort(key=lambda matmul: matmul in recurrent)
         starts = [
-            t for t in others if t in shared or (products[0] in recurrent and t.shape == node.shape)
+            t for t in others if t in shared or (matmuls[0] in recurrent and t.shape == node.shape)
         ]
         start = next((term for term in starts if term.shape[-1:] == node.shape[-1:]), None)
         total = start and rebuilt[start]
         if start:
             others.remove(start)
-        for product in products:
-            factors = [rebuilt[each] for each in product.inputs]
-            total = builder.add(ADD_MATMUL, *factors, total) if total else rebuilt[product]
+        for matmul in matmuls:
+            factors = [rebuilt[each] for each in matmul.inputs]
+            total = builder.add(ADD_MATMUL, *factors, total) if total else rebuilt[matmul]
         assert total is not None
         for term in others:
             total = builder.add(ADD, total, rebuilt[term])

@@ -1,4 +1,4 @@
-"""Choosing which of forward's values to save for backward, and which to compute again.
+"""Rematerialisation: which of forward's values are saved as residuals, and which computed again.
 
 Saving a value costs memory traffic, and recomputing it costs arithmetic and needs its own inputs.
 The cheapest choice is a minimum cut between the step's inputs and the values that backward reads.
@@ -21,7 +21,7 @@ _READ = 1.5
 
 
 def choose_residuals(step: Step, backward: BackwardStep) -> list[Value]:
-    """The values to save. Backward also has the xs, the consts and the ys."""
+    """The values to save as residuals. Backward also has the xs, the consts and the ys."""
     graph = Graph(step.xs + step.consts + backward.arriving(), backward.leaving())
     late = set(backward.arriving())  # what forward cannot know
     # It could know a gradient such as floor's zero. But what is made from one must not be saved,

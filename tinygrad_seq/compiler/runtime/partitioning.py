@@ -48,7 +48,7 @@ class Work(NamedTuple):
 
 
 def _division(rows: int, records: int, work: Work, threads: int) -> tuple[int, int]:
-    """How many jobs and how many threads. With one job, the threads share its products."""
+    """How many jobs and how many threads. With one job, the threads share its matmuls."""
     weight = work.weight_bytes / SHARED_PRODUCTS_FROM
     enough = ROWS_TO_FEED_A_THREAD * (2 if weight >= 8 else 1)  # those come from main memory
     if weight >= 1 and rows < enough * threads:
