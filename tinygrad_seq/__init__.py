@@ -1,6 +1,8 @@
 """Invent, check and understand recurrent cells."""
 
+import functools
 import importlib
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 # `ops` comes first: it and the Tensor refer to each other.
@@ -12,6 +14,7 @@ from tinygrad_seq.autograd.mode import enable_grad, is_grad_enabled, no_grad
 from tinygrad_seq.autograd.tensor import Tensor
 from tinygrad_seq.autograd.value_and_grad import value_and_grad
 from tinygrad_seq.errors import CompileError, NotCompiledWarning
+from tinygrad_seq.native.lock import compiling as _compiling
 from tinygrad_seq.native.threads import get_num_threads, set_num_threads
 from tinygrad_seq.ops import (
     abs,
@@ -113,9 +116,6 @@ from tinygrad_seq.ops import (
     zeros_like,
 )
 from tinygrad_seq.ops.random import seed
-from tinygrad_seq.scan.api import scan
-from tinygrad_seq.transforms.derivatives import hessian, jacobian, jvp
-from tinygrad_seq.transforms.vmap import vmap
 from tinygrad_seq.tree import tree_map
 
 if TYPE_CHECKING:
@@ -123,6 +123,9 @@ if TYPE_CHECKING:
     from tinygrad_seq.check import GradcheckError, detect_anomaly, gradcheck, record
     from tinygrad_seq.check.explain import explain
     from tinygrad_seq.checkpoint import load, save
+    from tinygrad_seq.scan.api import scan
+    from tinygrad_seq.transforms.derivatives import hessian, jacobian, jvp
+    from tinygrad_seq.transforms.vmap import vmap
 
 __version__ = "0.3.0"
 
@@ -263,6 +266,30 @@ _HOMES = {
     **dict.fromkeys(("load", "save"), "checkpoint"),
     "explain": "check.explain",
 }
+_NEEDING_COMPILER = {
+    **dict.fromkeys(("hessian", "jacobian", "jvp"), "transforms.derivatives"),
+    "scan": "scan.api",
+    "vmap": "transforms.vmap",
+}
+# A package's first import makes it an attribute here, where it would hide the function `scan`.
+importlib.import_module(f"{__name__}.scan")
+globals().pop("scan", None)
+
+
+def _with_compiler(module: str) -> Any:
+    """Import the compiler, which plugs itself into the IR, and then `module`."""
+    with _compiling:  # or a fork could find the import half-way
+        importlib.import_module(f"{__name__}.compiler")
+        return importlib.import_module(f"{__name__}.{module}")
+
+
+def _on_first_use(module: str, name: str) -> Callable[..., Any]:
+    function = functools.cache(lambda: getattr(_with_compiler(module), name))
+    return lambda *arguments: function()(*arguments)
+
+
+ops.fused.fuser = _on_first_use("compiler.runtime.fused", "run_fused")
+ops.row_wise.accelerator = _on_first_use("compiler.runtime.row_wise", "accelerate")
 
 if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
 
@@ -271,6 +298,9 @@ if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
             return importlib.import_module(f"{__name__}.{name}")
         if name in _HOMES:
             return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+        if name in _NEEDING_COMPILER:
+            home = _with_compiler(_NEEDING_COMPILER[name])
+            return globals().setdefault(name, getattr(home, name))
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__() -> list[str]:

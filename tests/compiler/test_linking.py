@@ -37,5 +37,15 @@ def test_two_processes_write_the_same_llvm_ir():
     assert first == second
 
 
+def test_the_import_loads_only_the_engine_and_scan_stays_a_function():
+    script = """
+import sys, tinygrad_seq as ts
+print([f"tinygrad_seq.{each}" in sys.modules for each in ("ir", "capture", "compiler")].count(True))
+from tinygrad_seq.scan.api import scan
+print(ts.scan is scan)
+"""
+    assert printed(script, "1") == ["0", "True"]
+
+
 def test_with_compiling_off_large_arrays_load_no_llvm():
     assert printed(LARGE_WORK + "print('llvmlite' in sys.modules)", "0") == ["False"]

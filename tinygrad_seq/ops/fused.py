@@ -1,6 +1,6 @@
 """Elementwise work on large bare arrays, which generated code does in one threaded pass.
 
-The compiler lives above this package, so it plugs itself in here. Without it, NumPy does the work.
+The compiler lives above this package, so it is plugged in here. Without it, NumPy does the work.
 """
 
 from __future__ import annotations

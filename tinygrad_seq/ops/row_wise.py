@@ -1,7 +1,7 @@
 """Formulas that treat each row, or each element, by itself.
 
 On large tensors NumPy would pass through memory once for each operation of such a formula. The
-compiler can run it in one pass instead. It lives above this package, so it plugs itself in here.
+compiler can run it in one pass instead. It lives above this package, so it is plugged in here.
 """
 
 from __future__ import annotations
