@@ -1,22 +1,24 @@
 """What compiles again, and what does not."""
 
+import contextlib
+
 import numpy as np
 import pytest
 
 import tinygrad_seq as ts
 from tests.compiler.agreement import assert_compiles_alike, leaf
-from tinygrad_seq.compiler.runtime import program
+from tinygrad_seq.native.jit import MachineCode
 
 HIDDEN = 6
 SHAPES = [(3, 4), (11, 4), (1, 4), (3, 9), (3, HIDDEN), (3, 2), (3, 1), (2, 70)]
 
 
-@pytest.fixture
-def compiled(monkeypatch):
-    """A list of the programs that have been compiled."""
-    made, original = [], program.MachineCode
-    monkeypatch.setattr(program, "MachineCode", lambda text: made.append(text) or original(text))
-    return made
+@contextlib.contextmanager
+def compiles(count):
+    """The block must compile so many modules."""
+    before = MachineCode.count
+    yield
+    assert MachineCode.count - before == count
 
 
 def run(length, batch, temperature=0.5, **options):
@@ -33,21 +35,20 @@ def run(length, batch, temperature=0.5, **options):
 
 
 @pytest.mark.parametrize(("length", "batch"), SHAPES)
-def test_a_new_length_or_batch_size_compiles_nothing(compiled, length, batch):
+def test_a_new_length_or_batch_size_compiles_nothing(length, batch):
     # In a batch of one, a per-row const looks like a shared one, so that batch has its own code.
     run(5, 1 if batch == 1 else 5)
-    compiled.clear()
-    run(length, batch)
-    assert not compiled
+    with compiles(0):
+        run(length, batch)
 
 
 @pytest.mark.parametrize("cell", [ts.nn.RNNCell, ts.nn.LSTMCell, ts.nn.GRUCell])
-def test_without_per_row_consts_a_batch_of_one_shares_the_code_too(compiled, cell):
+def test_without_per_row_consts_a_batch_of_one_shares_the_code_too(cell):
     layer = ts.nn.Recurrent(cell(3, HIDDEN))
-    for length, batch in [(5, 5), *SHAPES]:
-        compiled.clear()
-        layer(np.ones((length, batch, 3)), compile=True)[0].sum().backward()
-        assert batch == 5 or not compiled, (length, batch)
+    layer(np.ones((5, 5, 3)), compile=True)[0].sum().backward()
+    for length, batch in SHAPES:
+        with compiles(0):
+            layer(np.ones((length, batch, 3)), compile=True)[0].sum().backward()
 
 
 @pytest.mark.parametrize(
@@ -55,16 +56,17 @@ def test_without_per_row_consts_a_batch_of_one_shares_the_code_too(compiled, cel
     [{"temperature": 0.7}, {"reverse": True}, {"checkpoint": True}, {"lengths": [5, 0, 2, 3, 1]}],
     ids=str,
 )
-def test_a_changed_float_or_option_compiles_nothing(compiled, change):
+def test_a_changed_float_or_option_compiles_nothing(change):
     run(5, 5)
-    compiled.clear()
-    run(5, 5, **change)
-    assert not compiled
+    with compiles(0):
+        run(5, 5, **change)
 
 
-def test_a_changed_exponent_compiles_again(compiled):
-    for exponent in (1.2345, 1.2346):
-        compiled.clear()
+def test_a_changed_exponent_compiles_again(own_caches):
+    def raise_to(n):
         xs = ts.tensor(np.full((2, 2), 3.0))
-        assert_compiles_alike(lambda x, _, n=exponent: (x**n, None), xs, None, [])
-        assert len(compiled) == 1
+        assert_compiles_alike(lambda x, _: (x**n, None), xs, None, [])
+
+    raise_to(1.2345)
+    with compiles(1):
+        raise_to(1.2346)

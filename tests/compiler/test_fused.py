@@ -15,6 +15,7 @@ from tests.scan import helpers
 from tinygrad_seq import optim
 from tinygrad_seq.autograd import backward, nodes, operation
 from tinygrad_seq.compiler.runtime import fused as kernels
+from tinygrad_seq.native.jit import MachineCode
 
 SHAPE = (41, 47, 71)  # odd sizes, and enough elements for a fused kernel
 
@@ -150,13 +151,15 @@ def test_a_sum_and_a_norm_see_every_element(special, position, threads):
     np.testing.assert_equal(optim.clip_grad_norm([parameter], math.inf), abs(special))
 
 
-def test_a_new_shape_compiles_nothing(monkeypatch):
+def test_a_new_shape_compiles_nothing(own_caches):
     def run(shape):
         (ts.ones(shape, requires_grad=True) ** 2).sum().backward()
 
+    before = MachineCode.count
     run(SHAPE)
-    monkeypatch.setattr(kernels, "MachineCode", None)
+    after = MachineCode.count
     run((1 << 18) + 5)
+    assert before < after == MachineCode.count
 
 
 def test_hoisted_work_has_the_same_bits_traced_and_reused():

@@ -11,9 +11,10 @@ from tests.scan.helpers import assert_close, leaf, loss_of, normal, sum_cell
 from tests.stress.runner import QUICK, in_own_process
 from tests.stress.scenarios import assert_no_mode_is_left
 from tinygrad_seq import nn
+from tinygrad_seq.autograd.nodes import functions_behind
 from tinygrad_seq.capture.trace import MAX_VALUES
-from tinygrad_seq.compiler.runtime import plan
 from tinygrad_seq.native import memory
+from tinygrad_seq.native.cache import clear_caches
 from tinygrad_seq.tree import MAX_DEPTH
 
 
@@ -23,8 +24,7 @@ def test_scenario(name):
 
 
 @pytest.mark.parametrize("checkpoint", [False, True])
-def test_evicting_what_a_live_graph_needs(checkpoint, monkeypatch, own_caches):
-    monkeypatch.setattr(plan._plans, "size", 1)
+def test_evicting_what_a_live_graph_needs(checkpoint, own_caches):
     U, xs = leaf(33, 33, scale=0.1), leaf(40, 16, 33)
 
     def loss(compile):
@@ -34,13 +34,14 @@ def test_evicting_what_a_live_graph_needs(checkpoint, monkeypatch, own_caches):
         return loss_of(ts.scan(step, xs, xs[0], checkpoint=checkpoint, compile=compile))
 
     live = loss(True)
-    [(evicted, _)] = plan._plans.entries.values()
-    evicted = weakref.ref(evicted)
+    nodes = functions_behind([live.node])
+    [evicted] = [weakref.ref(node.out.plan) for node in nodes if node.name == "scan"]
+    clear_caches()
     ts.scan(lambda x, h: (ts.cos(x + h) ** (3 + checkpoint),) * 2, xs, xs[0])[0].sum().backward()
     memory.Lease.pool.idle.clear()
     gc.collect()
     assert_close(ts.grad(live, U), ts.grad(loss(False), U))
-    del live
+    del live, nodes
     gc.collect()
     assert evicted() is None
     assert_close(ts.grad(loss(True), U), ts.grad(loss(False), U))

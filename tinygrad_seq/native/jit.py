@@ -65,6 +65,8 @@ def _free(parts: ExitStack) -> None:
 class MachineCode:
     """A compiled module. Its functions are valid for as long as this object lives."""
 
+    count = 0  # how many this process has compiled
+
     def __init__(self, text: str) -> None:
         # A context must outlive what was made in it. Left to itself, the collector of reference
         # cycles would close the context first, and the engine would then free its module twice.
@@ -82,6 +84,7 @@ class MachineCode:
                 if function.is_declaration and function.name in _symbols:
                     self._engine.add_global_mapping(function, _symbols[function.name]())
             self._engine.finalize_object()
+            MachineCode.count += 1
 
     def address(self, name: str) -> int:
         with compiling:  # llvmlite takes a lock of its own here, which must come second

@@ -7,6 +7,8 @@ which LLVM puts in a register.
 
 from __future__ import annotations
 
+from typing import Any
+
 from tinygrad_seq.compiler.loops.hoisting import Phases
 from tinygrad_seq.compiler.loops.kernels import InnerLoop, Statement, buffers_of
 from tinygrad_seq.compiler.loops.layout import kernels_of
@@ -37,7 +39,7 @@ class Registers:
         self.code, self.size = code, 2 * code.module.target.vector_bytes
         self.variables: dict[tuple[Space, int], Register] = {}
 
-    def __contains__(self, buffer: object) -> bool:
+    def __contains__(self, buffer: Any) -> bool:
         return buffer.space in _OWN
 
     def __getitem__(self, buffer: Buffer) -> Register:
