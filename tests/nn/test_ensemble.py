@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tinygrad_seq as ts
-from tests.scan.helpers import assert_close, loss_of, normal
+from tests.scan.helpers import assert_close, assert_compiles_alike, leaf, loss_of, normal
 from tinygrad_seq import nn, optim
 from tinygrad_seq.nn import ensemble as ensemble_module
 
@@ -122,3 +122,16 @@ def test_a_change_that_would_be_lost_is_refused():
 
     with pytest.raises(TypeError, match="changed `calls`"):
         nn.Ensemble([Counting(2, 1), Counting(2, 1)])(XS)
+
+
+@pytest.mark.parametrize("shape", [(70,), (3, 5)])
+def test_a_stack_of_matrices_of_any_size_is_tiled(shape):
+    weights, xs = leaf(*shape, 5, 5), leaf(4, *shape, 2, 5)
+
+    def step(x, h):
+        h = ts.tanh(x + ts.swapaxes(ts.swapaxes(h, 0, -2) @ weights, 0, -2))
+        return h, h
+
+    xs, state = ts.swapaxes(xs, 1, -2), ts.swapaxes(xs[0], 0, -2)
+    assert_compiles_alike(step, xs, state, [weights, xs])
+    assert f"[5, 5] matrix ×{max(shape)}" in str(ts.explain(step, xs, state))

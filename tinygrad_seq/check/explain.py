@@ -145,10 +145,11 @@ def _stage(stage: Stage) -> list[str]:
     if isinstance(stage, InnerLoop):
         inside = [f"  {line}" for each in stage.body for line in _stage(each)]
         return [f"inner loop of {stage.length} steps", *inside]
+    times = f" ×{stage.stack.size}" * (stage.stack.size > 1)
     if isinstance(stage, TiledMatmul):
         addend = ", plus a sum" if stage.addend else ""
-        return [f"product with a shared {list(stage.matrix.shape)} matrix{addend}"]
-    return [f"gradient of a shared {list(stage.target.shape)} matrix, as one tall product"]
+        return [f"product with a shared {list(stage.matrix.shape)} matrix{addend}{times}"]
+    return [f"gradient of a shared {list(stage.target.shape)} matrix, as one tall product{times}"]
 
 
 def _verb(statement: Statement) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tinygrad_seq.compiler.codegen.job import JobEmitter, LoopCode, caller_array, read_header
-from tinygrad_seq.compiler.loops.layout import Header, Layout
+from tinygrad_seq.compiler.loops.layout import Header, Layout, packed_size
 from tinygrad_seq.compiler.loops.views import Buffer
 from tinygrad_seq.native import large_matmul, threads, tiles
 from tinygrad_seq.native.llvm_ir import Function, Module, Variable
@@ -39,14 +39,16 @@ def _emit_packing(module: Module, layout: Layout) -> Function:
     code = module.function("pack_matrices", POINTER, INT)
     header = read_header(code)
     for matrix, offset in layout.matrices.items():
-        (depth, columns), (row, column) = matrix.shape, matrix.byte_strides
+        (count, depth, columns), (apart, row, column) = matrix.shape, matrix.byte_strides
         source = caller_array(code, matrix.buffer) + matrix.offset * matrix.dtype.itemsize
         width = tiles.panels(module.target, matrix.dtype, depth, columns).row
-        packing = tiles.Packing(
-            source, header.packed + offset, row, column, depth, columns, width, header.threads
-        )
         pack = large_matmul.task_symbol("pack", matrix.dtype)
-        code.call(pack, [code.table(packing), code.parameters[1]])
+        with code.loop(0, count) as member:
+            packed = header.packed + offset + member * packed_size(matrix, module.target)
+            packing = tiles.Packing(
+                source + member * apart, packed, row, column, depth, columns, width, header.threads
+            )
+            code.call(pack, [code.table(packing), code.parameters[1]])
     return code
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tinygrad_seq.compiler.loops.kernels import AccumulatingMatmul, TiledMatmul
-from tinygrad_seq.compiler.loops.layout import Header, Layout
+from tinygrad_seq.compiler.loops.layout import Header, Layout, packed_size
 from tinygrad_seq.compiler.loops.views import Buffer, View
 from tinygrad_seq.native import large_matmul, threads, tiles
 from tinygrad_seq.native.llvm_ir import Function
@@ -14,8 +14,8 @@ from tinygrad_seq.native.target import Target
 from tinygrad_seq.native.thresholds import SPLIT_MATRIX_FROM as _SHARED_FROM
 from tinygrad_seq.native.values import Register
 
-# For a view: its address, and the distance between the rows that a tile takes.
-Locate = Callable[[View], tuple[Register, Any]]
+# For a view and its stride in the stack: its address, and the distance between a tile's rows.
+Locate = Callable[[View, int], tuple[Register, Any]]
 
 
 def emit_matmul(
@@ -33,23 +33,26 @@ def emit_matmul(
     def either(if_within: Any, if_across: Any) -> Any:
         return within.select(if_within, if_across) if own_rows > 1 else if_across
 
-    with code.loop(0, either(records, own_rows)) as call:
+    stack = kernel.stack
+    with code.loop(0, stack.size) as member, code.loop(0, either(records, own_rows)) as call:
 
-        def start(view: View) -> Register:
-            return origin(view.buffer)[0] + view.offset * view.dtype.itemsize
+        def start(view: View, stride: int) -> Register:
+            return origin(view.buffer)[0] + (member * stride + view.offset) * view.dtype.itemsize
 
-        def locate(view: View) -> tuple[Register, Any]:
+        def locate(view: View, stride: int) -> tuple[Register, Any]:
             per_record, per_row = origin(view.buffer)[1], view.byte_strides[0]
-            return start(view) + call * either(per_record, per_row), either(per_row, per_record)
+            first = start(view, stride) + call * either(per_record, per_row)
+            return first, either(per_row, per_record)
 
         target, rows = code.module.target, either(own_rows, records)
         if isinstance(kernel, TiledMatmul):
             matrix = kernel.matrix
-            packed = header.packed + layout.matrices[matrix]
+            packed = header.packed + layout.matrices[kernel.matrices]
+            packed += member * packed_size(kernel.matrices, target)
             arguments = _times_matrix(kernel, packed, rows, locate, target)
         else:
             matrix = kernel.target
-            arguments = _summed_over_rows(kernel, start(matrix), rows, locate, target)
+            arguments = _summed_over_rows(kernel, start(matrix, stack.target), rows, locate, target)
 
         multiply = large_matmul.task_symbol("multiply", matrix.dtype)
         if matrix.size < _SHARED_FROM:
@@ -66,8 +69,9 @@ def _times_matrix(
 ) -> tiles.Multiplication:
     depth, columns = kernel.matrix.shape
     panels = tiles.panels(target, kernel.matrix.dtype, depth, columns)
-    (left, left_row), (out, out_row) = locate(kernel.left), locate(kernel.target)
-    addend, addend_row = locate(kernel.addend) if kernel.addend else (0, 0)
+    left, left_row = locate(kernel.left, kernel.stack.left)
+    out, out_row = locate(kernel.target, kernel.stack.target)
+    addend, addend_row = locate(kernel.addend, 0) if kernel.addend else (0, 0)
     return tiles.Multiplication(
         left=left,
         right=packed,
@@ -89,7 +93,8 @@ def _summed_over_rows(
     kernel: AccumulatingMatmul, total: Register, rows: Register, locate: Locate, target: Target
 ) -> tiles.Multiplication:
     """The rows are the depth of this matmul. Its left side is read transposed, where it lies."""
-    (left, left_row), (right, right_row) = locate(kernel.left), locate(kernel.right)
+    left, left_row = locate(kernel.left, kernel.stack.left)
+    right, right_row = locate(kernel.right, kernel.stack.right)
     return tiles.Multiplication(
         left=left,
         right=right,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from tinygrad_seq.autograd.operation import Operation
 from tinygrad_seq.compiler.loops.views import Buffer, Space, View
@@ -38,6 +38,15 @@ class Statement:
         return replace(self, target=change(self.target), operands=tuple(map(change, self.operands)))
 
 
+class Stack(NamedTuple):
+    """A product is made `size` times. Each time, its three views move on by so many elements."""
+
+    size: int = 1
+    target: int = 0
+    left: int = 0
+    right: int = 0
+
+
 @dataclass(eq=False, slots=True)
 class TiledMatmul:
     """`target = addend + left @ matrix`, for many rows at once. `matrix` is shared, and packed."""
@@ -46,6 +55,15 @@ class TiledMatmul:
     left: View
     matrix: View
     addend: View | None
+    stack: Stack
+
+    @property
+    def matrices(self) -> View:
+        """Every matrix of the stack, along a first axis."""
+        matrix, stack = self.matrix, self.stack
+        return matrix._replace(
+            shape=(stack.size, *matrix.shape), strides=(stack.right, *matrix.strides)
+        )
 
     def sources(self) -> list[View]:
         return [self.left, self.addend] if self.addend else [self.left]
@@ -58,6 +76,7 @@ class AccumulatingMatmul:
     target: View
     left: View
     right: View
+    stack: Stack
 
     def sources(self) -> list[View]:
         return [self.left, self.right]

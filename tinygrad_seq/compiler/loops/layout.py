@@ -111,10 +111,10 @@ def lay_out(phases: Phases, state: int, sums: list[Buffer], target: Target) -> L
 
     matrices, packed = {}, 0
     for matrix in dict.fromkeys(
-        kernel.matrix for kernel in kernels if isinstance(kernel, TiledMatmul)
+        kernel.matrices for kernel in kernels if isinstance(kernel, TiledMatmul)
     ):
         matrices[matrix] = packed
-        packed += round_up(tiles.panels(target, matrix.dtype, *matrix.shape).size)
+        packed += matrix.shape[0] * packed_size(matrix, target)
     return Layout(
         sums=round_up(place(sums)),
         scratch=round_up(fill(Space.SCRATCH)),
@@ -124,3 +124,8 @@ def lay_out(phases: Phases, state: int, sums: list[Buffer], target: Target) -> L
         packed=packed,
         matrices=matrices,
     )
+
+
+def packed_size(matrices: View, target: Target) -> int:
+    """The bytes that each matrix of a stack takes once it is packed."""
+    return round_up(tiles.panels(target, matrices.dtype, *matrices.shape[1:]).size)

@@ -9,7 +9,7 @@ Each value becomes a view. A shape operation changes only the view; any other em
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from tinygrad_seq.compiler.loops.kernels import (
     AccumulatingMatmul,
     InnerLoop,
     Kernel,
+    Stack,
     Statement,
     TiledMatmul,
     without_dead,
@@ -36,7 +37,7 @@ from tinygrad_seq.ops.selection import BITWISE_OR, EQUAL, MAXIMUM, MINIMUM, NOT_
 from tinygrad_seq.ops.shape import Reshape, Transpose
 from tinygrad_seq.ops.slicing import Assemble
 
-MAX_MATRICES = 64  # in a stack of shared matrices that each get a tiled product
+MAX_MATRICES = 64  # kernels for one stack of shared matrices; each goes along its longest axis
 _LONG_SUM = 4096  # past this many terms, float32 sums are kept in float64
 _INDEX = np.dtype(np.int64)
 _EVENLY_SPACED = (
@@ -213,9 +214,8 @@ class _Lowering:
             if addend.buffer.space is not Space.SHARED or addend.strides[-1] != 1:
                 addend = self.for_tile(addend, in_vectors=True)
         result = temporary((*stack, rows, columns), left.dtype)
-        for at in np.ndindex(stack):
-            target, its_left, its_matrix = [each.sliced(at) for each in (result, left, matrix)]
-            self.kernels.append(TiledMatmul(target, its_left, its_matrix, addend))
+        for (target, its_left, its_matrix), along in _stacks(result, left, matrix):
+            self.kernels.append(TiledMatmul(target, its_left, its_matrix, addend, along))
         return View.whole(result.buffer, tuple(shape[axis] for axis in order)).unpicked(order)
 
     def scan(self, node: Value) -> list[View]:
@@ -318,13 +318,11 @@ class _Lowering:
         if target.strides[-1] != 1 and target.strides[-2] == 1:
             target, left, right = target.swapped(), right.swapped(), left.swapped()
         is_matrix = min(target.shape[-2:]) > 1 and target.strides[-1] == 1 and target.strides[-2]
-        suits_tile = is_matrix and depth and math.prod(leading) <= MAX_MATRICES
+        suits_tile = is_matrix and depth and _kernels_for(leading) <= MAX_MATRICES
         if suits_tile and target.buffer.space is Space.SUM:
             left, right = self.for_tile(left.swapped()), self.for_tile(right, in_vectors=True)
-            for at in np.ndindex(leading):
-                self.kernels.append(
-                    AccumulatingMatmul(*[v.sliced(at) for v in (target, left, right)])
-                )
+            for (total, its_left, its_right), along in _stacks(target, left, right):
+                self.kernels.append(AccumulatingMatmul(total, its_left, its_right, along))
             return
         # Otherwise multiply elementwise, and reduce over the depth.
         shape = (*target.shape[:-1], depth, target.shape[-1])
@@ -349,8 +347,24 @@ def _terms_in_turn(node: Value, target: View) -> int:
     return 1
 
 
+def _stacks(*views: View) -> Iterator[tuple[list[View], Stack]]:
+    """Cut stacks of matrices into runs along their longest axis. Give the first of each run."""
+    leading = views[0].shape[:-2]
+    if not leading:
+        yield list(views), Stack()
+    elif math.prod(leading):
+        axis = leading.index(max(leading))
+        stack = Stack(leading[axis], *[view.strides[axis] for view in views])
+        for at in np.ndindex(_collapsed(leading, (axis,))):
+            yield [view.sliced(at) for view in views], stack
+
+
+def _kernels_for(leading: Shape) -> int:
+    return math.prod(sorted(leading)[:-1])
+
+
 def _is_for_tile(matrix: View, node: Value) -> bool:
-    stack = math.prod(size for size, stride in zip(matrix.shape[:-2], matrix.strides) if stride)
+    stack = _kernels_for(tuple(n for n, stride in zip(matrix.shape[:-2], matrix.strides) if stride))
     suits = min(matrix.shape[-2:]) > 1 and stack <= MAX_MATRICES and node.dtype.kind == "f"
     return matrix.buffer.space is Space.SHARED and suits and node.size > 0
 

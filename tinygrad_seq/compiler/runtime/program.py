@@ -103,7 +103,7 @@ def _cycles(kernel: Any) -> float:
     if isinstance(kernel, Statement):
         return element_cost(kernel.operation) * -(-kernel.target.size // min(lanes, 16))
     depth = kernel.left.shape[1 if isinstance(kernel, TiledMatmul) else 0]
-    return kernel.target.size * depth / lanes / 2
+    return kernel.stack.size * kernel.target.size * depth / lanes / 2
 
 
 class ArgumentTable:
