@@ -17,7 +17,7 @@ from tinygrad_seq.ops.random import private_stream
 from tinygrad_seq.scan.arguments import Call, checked, twin
 from tinygrad_seq.scan.compiled import prepare, run_compiled
 from tinygrad_seq.scan.first_steps import FirstSteps, Ready, from_earlier_call
-from tinygrad_seq.scan.loop import run_loop
+from tinygrad_seq.scan.loop import Ending, run_loop
 from tinygrad_seq.scan.padding import require_batch_axis
 from tinygrad_seq.scan.steps import Pair
 from tinygrad_seq.scan.until import run_until
@@ -75,8 +75,9 @@ def run(call: Call, compile: bool | None, on_compiled: Callable[[Any, Any], Pair
     if wanted and not is_watched() and (prepared := from_earlier_call(call)) is None:
         step = FirstSteps(call, _raise if compile else warn)
     if prepared is None:
+        ending = Ending(call.loop, call.xs, call.state) if until else None
         try:
-            results = run_loop(step, call.xs, call.state, call.loop, until)
+            results = run_loop(step, call.xs, call.state, call.loop, ending)
         except Ready as ready:
             prepared = ready.prepared
         else:

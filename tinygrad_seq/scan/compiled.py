@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_seq import ops
-from tinygrad_seq.autograd.mode import is_exported, thread
+from tinygrad_seq.autograd.mode import is_exported, override, thread
 from tinygrad_seq.autograd.operation import apply_compound
 from tinygrad_seq.autograd.place import Loop
 from tinygrad_seq.autograd.tensor import Tensor, wrap
@@ -20,7 +20,7 @@ from tinygrad_seq.ir.symbolic import Symbolic
 from tinygrad_seq.native.cache import Recent
 from tinygrad_seq.ops.random import draw_keys
 from tinygrad_seq.scan.arguments import Call
-from tinygrad_seq.scan.loop import run_loop, running_order
+from tinygrad_seq.scan.loop import Ending, run_loop, running_order
 from tinygrad_seq.scan.padding import first_arguments, require_batch_axis, with_ending, with_padding
 from tinygrad_seq.scan.steps import Pair, Step, number_type, with_number_type
 
@@ -140,9 +140,13 @@ class Source:
             return [each[scope.step] for each in xs[count + self.pads_itself :]]
 
         replayed = self.traced.replayed(consts, keys, [])
-        ys, final = run_loop(
-            replayed, xs[:count], state[: len(step.state)], loop, self.traced.until
-        )
+        arguments, ending = (xs[:count], state[: len(step.state)]), None
+        if self.traced.until:  # a picture chooses its steps first, so it must know which are real
+            rehearsal, ending = Ending(loop, *arguments), Ending(loop, *arguments)
+            with override(observers=(), recording=False):
+                run_loop(replayed, *arguments, loop, rehearsal)
+            ending.loop = rehearsal.loop
+        ys, final = run_loop(replayed, *arguments, loop, ending)
         return ys + final + state[len(step.state) :]
 
 

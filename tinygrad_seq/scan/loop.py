@@ -53,15 +53,15 @@ def steps_to_last_real(loop: Loop) -> np.ndarray | int:
     return (loop.length - in_order(loop, loop.mask)[::-1].argmax(0)) * loop.mask.any(0)
 
 
-class _Ending:
+class Ending:
     """Follows which rows have ended. Its `loop` has a mask that is filled in step by step."""
 
-    def __init__(self, loop: Loop, arguments: list[Tensor]) -> None:
+    def __init__(self, loop: Loop, xs: list[Tensor], state: list[Tensor]) -> None:
         self.ends: list[Tensor] = []
         self.running: Any = np.True_
         self.given, self.reach = loop.mask, steps_to_last_real(loop)
         self.loop = Loop(loop.length, loop.reverse, None)
-        batch = {each.shape[:1] for each in arguments}
+        batch = {x.shape[1:2] for x in xs} | {part.shape[:1] for part in state}
         if loop.mask is not None:
             self.loop.mask = np.zeros(loop.mask.shape, bool)
         elif len(batch) == 1 and () not in batch:
@@ -87,15 +87,14 @@ class _Ending:
 
 
 def run_loop(
-    step: Step, xs: list[Tensor], state: list[Tensor], loop: Loop, until: bool = False
+    step: Step, xs: list[Tensor], state: list[Tensor], loop: Loop, ending: Ending | None = None
 ) -> Pair:
     """Call `step` once for each time step, and stack its outputs. At least one step must run.
 
-    With `until`, the step's last output says which rows end.
+    With an `ending`, the step's last output says which rows end.
     """
-    mask, times, ending = loop.mask, running_order(loop), None
-    if until:
-        ending = _Ending(loop, [wrap(each.array[0]) for each in xs] + state)
+    mask, times = loop.mask, running_order(loop)
+    if ending:
         step, loop = without_ends(step, ending.ends), ending.loop
     if mask is not None and not mask[times[0]].all():
         last = first_arguments(xs, state, mask, loop.reverse)

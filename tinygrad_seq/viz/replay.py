@@ -16,6 +16,7 @@ from tinygrad_seq.autograd.nodes import FunctionNode, Variable
 from tinygrad_seq.autograd.operation import Compound, Operation, apply
 from tinygrad_seq.autograd.tensor import Tensor, wrap
 from tinygrad_seq.ir.scan import Scan
+from tinygrad_seq.viz.derived_scans import expanded
 from tinygrad_seq.viz.padding import LastReal, PaddingWatch
 from tinygrad_seq.viz.python_loops import scopes_in_python_loops
 from tinygrad_seq.viz.python_names import settled
@@ -97,7 +98,8 @@ class Replay(Observer):
         inputs = [self._copies[variable] for variable in node.inputs]
         if isinstance(node.operation, Scan):
             self._show_initial_state(node, node.operation, inputs)
-        if isinstance(node.operation, Compound):
+            results = expanded(node.operation, inputs)
+        elif isinstance(node.operation, Compound):
             results = node.operation.expand(*inputs)
         elif type(node.operation) is UserOperation:
             results = [self._recall(node, inputs, outputs[0])]
