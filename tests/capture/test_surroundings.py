@@ -16,7 +16,7 @@ from tests.capture.impure_steps import counting, executed
 from tests.capture.test_purity import XS, assert_warns_and_loops, run
 
 BOX = """
-import fractions, functools, pathlib, numpy as np, tinygrad_seq as ts
+import argparse, fractions, functools, pathlib, types, numpy as np, tinygrad_seq as ts
 class Box:
     __match_args__ = ("a",)
     a = 1.0
@@ -42,6 +42,15 @@ READS = {
     "polynomial": ("np.polynomial.Polynomial([1.0])", "held(2.0)", "held.coef[0] = 2"),
     "masked array": ("np.ma.array([1.0, 2], mask=0)", "held.sum()", "held[0] = np.ma.masked"),
     "fraction": ("fractions.Fraction(1)", "float(held)", "held *= 2"),
+    "equal records": (
+        "[types.SimpleNamespace(z=1) for _ in 'ab']",
+        "1 + (held[0] == held[1])",
+        "held[0].z = 2",
+    ),
+    "printed record": ("types.SimpleNamespace(z=1)", "len(str(held))", "held.z = 22"),
+    "record in an f-string": ("argparse.Namespace(z=1)", "len(f'{held}')", "held.z = 22"),
+    "new field of a record": ("types.SimpleNamespace(z=1)", "len(repr(held))", "held.w = 2"),
+    "name of a function": ("lambda: 0", "len(held.__name__)", "held.__name__ = 'f'"),
     "path": ("pathlib.PurePath('a')", "len(str(held))", "held /= 'b'"),
 }
 

@@ -21,6 +21,7 @@ _IMPLYING = {
     "CONTAINS_OP": ["__eq__"],
     "DICT_MERGE": ["keys"],
     "DICT_UPDATE": ["keys"],
+    **{name: ["__repr__"] for name in dis.opmap if name.startswith("FORMAT_")},
     "MATCH_CLASS": ["__match_args__", "getattr"],
 }
 _BUILDING = {"BUILD_LIST", "BUILD_MAP", "BUILD_SET", "BUILD_CONST_KEY_MAP", "LIST_EXTEND"}

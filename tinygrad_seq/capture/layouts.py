@@ -88,7 +88,7 @@ class Layout(NamedTuple):
     is_hidden: bool = False  # there is no way to
     contents: Callable[[Any], Iterable[Any]] | None = None
     slots: Sequence[str] = ()
-    has_unread_methods: bool = False  # which may use any attribute
+    unread_methods: frozenset[str] = frozenset()  # they may use any attribute, if code names one
     is_active: bool = False  # code can set it going without naming a member
     members: frozenset[str] = frozenset()  # those that lead to code that we neither read nor trust
 
@@ -115,9 +115,16 @@ def _layout(kind: type) -> Layout:
         is_hidden=is_hidden,
         contents=next((CONTENTS[base] for base in kind.__mro__ if base in CONTENTS), None),
         slots=[each.__name__ for each in slots if type(each) is MemberDescriptorType],
-        has_unread_methods=any(base.__module__ not in _RECORDS for base in unread),
+        unread_methods=frozenset(name for base in unread for name in _ways_into(base)),
         is_active=any(f"__{name}__" in members for name in starting),
         members=frozenset(n for n in members if n[:2] != "__" and (is_hidden or n not in _READING)),
+    )
+
+
+def _ways_into(base: type) -> set[str]:
+    """A record's class only compares and prints. Any other may run unnamed, as `__call__` does."""
+    return (
+        {"__eq__", "__repr__"} & vars(base).keys() if base.__module__ in _RECORDS else {"__call__"}
     )
 
 

@@ -30,6 +30,7 @@ _PROTOCOLS = """
 IMPLIED = {"forward", "backward", "shape", "dtype"} | {f"__{n}__" for n in _PROTOCOLS.split()}
 IMPLIED |= {f"__{side}{name}__" for name in _OPERATORS.split() for side in ("", "r", "i")}
 _COMPARING = {"index", "count", "remove"}
+_PRINTING = (["global", "str"], ["global", "format"])
 
 _CHANGING = {"setattr", "delattr", "assign", "requires_grad_", "train", "eval", "load_state_dict"}
 _FILLING = {"out", "fill", "put", "resize", "copyto", "setitem", "iadd", "heappush", "heappop"}
@@ -42,6 +43,8 @@ def also_named(code: CodeType, named: set[str]) -> Iterator[str]:
     names = names_in(code)
     if named & _COMPARING:
         yield "__eq__"
+    if "format" in named or any(path in _PRINTING for path in names.paths):
+        yield "__repr__"
     if "format" in named:  # as in `"{0.rate}".format(settings)`
         yield from re.findall(r"\.(\w+)", " ".join(names.strings))
     if not code.co_name.startswith("__") and _may_construct(names):

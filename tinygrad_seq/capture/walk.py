@@ -49,7 +49,7 @@ class _Namespace(NamedTuple):
     members: Members
     read: set[str]  # so far
     is_users: bool = True
-    is_whole: bool = False  # code that we do not read may use any attribute
+    unread_methods: frozenset[str] = frozenset()  # as in `Layout`
 
 
 class Walk(Snapshot):
@@ -167,7 +167,7 @@ class Walk(Snapshot):
         if layout.slots or (kind.__dictoffset__ and kind not in CONTENTS):
             members = attributes_of if layout.slots else vars
             self._namespaces.append(
-                _Namespace(position, members, set(), True, layout.has_unread_methods)
+                _Namespace(position, members, set(), True, layout.unread_methods)
             )
 
     def _class(self, kind: type) -> list[type]:
@@ -201,7 +201,7 @@ class Walk(Snapshot):
         if trust is not Trust.USER and not code.co_freevars:
             return
         self.alike.add(position)
-        self.read(position, attrgetter("__code__", "__defaults__", "__kwdefaults__"))
+        self.read(position, attrgetter("__code__", "__name__", "__defaults__", "__kwdefaults__"))
         first = self.read(position, _closure, code.co_freevars) if code.co_freevars else 0
         starts = {("variable", name): n for n, name in enumerate(code.co_freevars, first)}
         self._skipped.add(starts.get(("variable", "__class__"), -1))  # it only serves `super()`
@@ -275,10 +275,10 @@ class Walk(Snapshot):
         before = len(self.objects), len(self.names)
         if self._reflects:
             self.names |= self._strings
-        for owner, members, read, is_users, is_whole in self._namespaces:
+        for owner, members, read, is_users, unread_methods in self._namespaces:
             present = list(members(self.objects[owner]))
             names = self.names
-            if is_whole or (self._reflects and is_users):
+            if unread_methods & names or (self._reflects and is_users):
                 public = {name for name in present if not str(name).startswith("__")}
                 self.names |= public if self._reflects else set()
                 names = names | public
@@ -306,12 +306,12 @@ class Walk(Snapshot):
 
     def _additions(self, namespace: _Namespace) -> Callable[[Any], Any]:
         """A read that gives nothing, until an attribute appears that the code might find."""
-        owner, members, read, is_users, _ = namespace
+        owner, members, read, is_users, unread_methods = namespace
         if not is_users and isinstance(self.objects[owner], type):
             now = vars(self.objects[owner]).values()
             before = list(now)
             return lambda kind: () if list(now) == before else (kind.__name__,)
-        if self._reflects and is_users:
+        if unread_methods & self.names or (self._reflects and is_users):
             return lambda each: [n for n in members(each).keys() - read if n[:2] != "__"]
         absent = self.names - read
         return lambda each: absent.intersection(members(each))
