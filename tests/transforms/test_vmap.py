@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tinygrad_seq as ts
+from tests.compiler.writer import Squashed
 from tests.ops.table import TABLE
 from tests.scan.helpers import assert_close, leaf, loss_of, normal
 from tests.transforms.helpers import seeded
@@ -137,3 +138,26 @@ def test_batches_whose_lengths_differ_between_slices():
 def test_mistakes(arguments, in_axes, message):
     with pytest.raises(ValueError, match=message):
         ts.vmap(ts.add, in_axes)(*arguments)
+
+
+@pytest.mark.parametrize("rule", [lambda x: ts.clip_gradient(x, 0.5), lambda x: Squashed()(x)])
+@pytest.mark.parametrize("place", ["outside", "state", "weight", "shared scan"])
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_rule_that_is_not_linear_gets_each_slices_gradient_of_a_shared_value(rule, place, rows):
+    w, h0 = leaf(9), leaf(rows, 9)
+    slices = 3 * normal(4, 5, rows, 9)
+
+    def step(x, h):
+        weight = rule(w) if place == "weight" else w
+        return x * weight * (rule(h) if place in ("state", "shared scan") else h), 0.9 * h
+
+    def function(xs):
+        if place == "shared scan":
+            return xs * ts.scan(step, np.ones(xs.shape), h0)[0]
+        return ts.scan(step, xs, rule(h0) if place == "outside" else h0)[0]
+
+    looped = ts.stack([function(ts.tensor(each)) for each in slices])
+    scanned = ts.scan(lambda xs, _: (function(xs), None), slices, None)[0]
+    expected = ts.grad(looped.sum(), (w, h0))
+    for found in ts.vmap(function)(slices), scanned:
+        assert_close(ts.grad(found.sum(), (w, h0)), expected, 1e-9)

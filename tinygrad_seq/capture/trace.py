@@ -24,7 +24,7 @@ from tinygrad_seq.autograd.tensor import Tensor, wrap
 from tinygrad_seq.capture.walk import Walk
 from tinygrad_seq.ir.custom_gradient import CustomGradient
 from tinygrad_seq.ir.graph import Graph, Value
-from tinygrad_seq.ir.primitives import is_linear
+from tinygrad_seq.ir.primitives import has_linear_rule, is_linear
 from tinygrad_seq.ops.gathering import CheckIndex
 from tinygrad_seq.ops.gradient_flow import IDENTITY, STOP_GRADIENT, ClipGradient
 from tinygrad_seq.ops.random import private_stream
@@ -150,9 +150,10 @@ class Trace(Observer):
         self._note(out, value)
 
     def on_results(self, operation: Any, inputs: Sequence[Tensor], outs: Sequence[Tensor]) -> None:
-        node = self._new(
-            Value(0, operation.infer(), None, ()), operation, list(map(self.value, inputs))
-        )
+        operands = list(map(self.value, inputs))
+        if any(out.is_tracked() for out in outs) and not has_linear_rule(operation):
+            operands[0] = self._varied(operands[0])  # as for `ClipGradient`
+        node = self._new(Value(0, operation.infer(), None, ()), operation, operands)
         for result, out in zip(operation.results(), outs):
             self._note(out, self._new(result, result, [node]))
 

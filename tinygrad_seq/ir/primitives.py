@@ -322,6 +322,15 @@ def compute(operation: Any, *operands: Register) -> Register:
     return instruction(operation, *operands)
 
 
+def has_linear_rule(operation: Operation) -> bool:
+    """Whether the rule is linear in the gradient, as any true derivative is."""
+    if isinstance(operation, Scan):
+        return all(has_linear_rule(node.operation) for node in operation.body.step.graph().nodes)
+    if isinstance(operation, CustomGradient):
+        return is_linear(operation.rule, operation.rule.inputs[0])
+    return not isinstance(operation, gradient_flow.ClipGradient)
+
+
 def is_linear(graph: Graph, source: Value) -> bool:
     """Whether a graph's outputs are sure to be linear in one input: f(a + b) = f(a) + f(b)."""
     scaled = {source}

@@ -20,18 +20,25 @@ from tinygrad_seq.autograd.accumulation import fitted
 from tinygrad_seq.autograd.tensor import Tensor
 from tinygrad_seq.ir.custom_gradient import CustomGradient
 from tinygrad_seq.ir.graph import Graph, Result, Value, evaluate
-from tinygrad_seq.ir.primitives import primitive
+from tinygrad_seq.ir.primitives import has_linear_rule, primitive
 from tinygrad_seq.ir.scan import Axes, Body, Scan, with_rows
 from tinygrad_seq.ir.symbolic import as_tensors, graph_of, with_row_axes
 from tinygrad_seq.ops.gathering import Gather
 from tinygrad_seq.ops.products import Matmul
+from tinygrad_seq.ops.shape import BroadcastTo
 
 Flags = Sequence[bool]
 ROWS_FROM = 8  # elements in a slice's largest value; with fewer, the slices fill a vector better
 
 
-def batched(graph: Graph, inputs: Sequence[Tensor], flags: Flags, size: int) -> tuple[Any, Any]:
-    """The outputs for `size` slices, and which of them have the axis, as `flags` says of inputs."""
+def batched(
+    graph: Graph, inputs: Sequence[Tensor], flags: Flags, size: int, as_loop: bool = False
+) -> tuple[Any, Any]:
+    """The outputs for `size` slices, and which of them have the axis, as `flags` says of inputs.
+
+    With `as_loop`, a rule that is not linear gets each slice's gradient, as it would in a loop, and
+    never their sum. So its value has the axis even if all slices share it.
+    """
     known: dict[Value, Any] = dict(zip(graph.inputs, inputs, strict=True))
     has_axis: dict[Value, Any] = dict(zip(graph.inputs, flags, strict=True))
     for node in graph.nodes:
@@ -39,10 +46,10 @@ def batched(graph: Graph, inputs: Sequence[Tensor], flags: Flags, size: int) -> 
         given = [has_axis[each] for each in node.inputs]
         if isinstance(operation, Result):
             known[node], has_axis[node] = operation(*operands), given[0] and operation(*given)
-        elif not any(given):
+        elif not any(given) and (not as_loop or has_linear_rule(operation)):
             known[node], has_axis[node] = as_tensors(operation(*operands)), False
         elif isinstance(operation, Scan):
-            known[node], has_axis[node] = _scan(operation, operands, given, size)
+            known[node], has_axis[node] = _scan(operation, operands, given, size, as_loop)
         else:
             known[node], has_axis[node] = _primitive(node, operands, given, size), True
     return [known[each] for each in graph.outputs], [has_axis[each] for each in graph.outputs]
@@ -55,7 +62,9 @@ def with_axis(tensors: Sequence[Tensor], flags: Flags, size: int) -> list[Tensor
 
 def _primitive(node: Value, inputs: list[Tensor], flags: Flags, size: int) -> Tensor:
     operation = node.operation
-    if operation.elementwise or isinstance(operation, (Matmul, ops.shape.BroadcastTo)):
+    if not any(flags):  # for the sake of its rule
+        inputs, flags = with_axis(inputs[:1], flags, size) + inputs[1:], [True, *flags[1:]]
+    if operation.elementwise or isinstance(operation, (Matmul, BroadcastTo)):
         # These line up their inputs from the last axis, and repeat a shared one by themselves.
         pairs = zip(inputs, flags)
         inputs = [_of_rank(each, 1 + node.ndim) if has else each for each, has in pairs]
@@ -84,13 +93,13 @@ def _rule(node: Value, size: int) -> Graph:
 
 
 def _batched_graph(
-    graph: Graph, flags: Flags, forced: Flags, size: int
+    graph: Graph, flags: Flags, forced: Flags, size: int, as_loop: bool = False
 ) -> tuple[Graph, list[bool]]:
     """`batched` as a graph. The `forced` outputs get the axis whether they need it or not."""
     found: list[bool] = []
 
     def function(*inputs: Tensor) -> list[Tensor]:
-        outputs, has_axis = batched(graph, inputs, flags, size)
+        outputs, has_axis = batched(graph, inputs, flags, size, as_loop)
         found[:] = [has or force for has, force in zip(has_axis, forced)]
         return with_axis(outputs, [has or not force for has, force in zip(has_axis, forced)], size)
 
@@ -98,7 +107,9 @@ def _batched_graph(
     return graph_of(function, types), found
 
 
-def _scan(scan: Scan, inputs: list[Tensor], flags: Flags, size: int) -> tuple[Any, Any]:
+def _scan(
+    scan: Scan, inputs: list[Tensor], flags: Flags, size: int, as_loop: bool
+) -> tuple[Any, Any]:
     step, (xs, state, consts, mask) = scan.body.step, scan.split(inputs)
     in_xs, in_state, in_consts, in_mask = scan.split(flags)
     widest = max(
@@ -113,9 +124,9 @@ def _scan(scan: Scan, inputs: list[Tensor], flags: Flags, size: int) -> tuple[An
     as_rows = scan.rows == 1 and (any(in_mask) or (widest >= ROWS_FROM and not has_own_matrix))
     if any(in_mask) and not as_rows:
         return _slices_as_more_rows(scan, inputs, flags, size)
-    key = ("batched", *flags, as_rows or size, as_rows)
+    key = ("batched", *flags, as_rows or size, as_rows, as_loop)
     body, out_ys, carried, out_sums = scan.body.derived(
-        key, lambda: _body(scan, flags, 1 if as_rows else size, as_rows)
+        key, lambda: _body(scan, flags, 1 if as_rows else size, as_rows, as_loop)
     )
     places = [
         tuple(
@@ -171,7 +182,7 @@ def _slices_as_more_rows(scan: Scan, inputs: list[Tensor], flags: Flags, size: i
     return results, [True] * len(results)
 
 
-def _body(scan: Scan, flags: Flags, size: int, everything: bool) -> Any:
+def _body(scan: Scan, flags: Flags, size: int, everything: bool, as_loop: bool) -> Any:
     """The batched body, and which of its ys, its state and its sums have the axis."""
     step, graph = scan.body.step, scan.body.step.graph()
     xs, carried, consts, _ = scan.split(flags)
@@ -182,7 +193,7 @@ def _body(scan: Scan, flags: Flags, size: int, everything: bool) -> Any:
             + carried
             + [everything] * (len(step.sums) + len(step.checks))
         )
-        made, found = _batched_graph(graph, xs + carried + consts, forced, size)
+        made, found = _batched_graph(graph, xs + carried + consts, forced, size, as_loop)
         ys, new, sums = scan.split_results(found)
         if new == carried:
             return Body.of(step.with_graph(made)), ys, carried, sums[: len(step.sums)]

@@ -18,12 +18,10 @@ from tinygrad_seq.autograd.backward import propagate
 from tinygrad_seq.autograd.mode import thread
 from tinygrad_seq.autograd.operation import Operation
 from tinygrad_seq.autograd.tensor import Tensor, wrap
-from tinygrad_seq.ir.custom_gradient import CustomGradient
 from tinygrad_seq.ir.graph import Graph, Result, Step, Value
-from tinygrad_seq.ir.primitives import is_linear
+from tinygrad_seq.ir.primitives import has_linear_rule
 from tinygrad_seq.ir.scan import Axes, Body, Scan
 from tinygrad_seq.ir.symbolic import Symbolic, as_tensors, symbol
-from tinygrad_seq.ops.gradient_flow import ClipGradient
 
 Tangents = list[Tensor | None]  # None for one that is zero
 
@@ -62,10 +60,7 @@ def _tangent(operation: Operation, primals: list[Tensor], tangents: Tangents) ->
     out = operation(*inputs)
     if not out.is_tracked():
         return None
-    if isinstance(operation, ClipGradient) or (
-        isinstance(operation, CustomGradient)
-        and not is_linear(operation.rule, operation.rule.inputs[0])
-    ):
+    if not has_linear_rule(operation):
         raise NotLinear(operation.name)
     return transposed([out], inputs, tangents)[0]
 

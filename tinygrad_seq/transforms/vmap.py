@@ -76,7 +76,7 @@ def _stacked(call: Call, one: Any, sliced: list[Tensor]) -> tuple[list[Tensor], 
 
         def transform(*inputs: Tensor) -> list[Tensor]:
             flags = [n < count for n in range(len(inputs))]
-            return with_axis(*batched(staged.graph, inputs, flags, size), size)
+            return with_axis(*batched(staged.graph, inputs, flags, size, as_loop=True), size)
 
         inputs = sliced + call.accept().keys(size) + call.consts
         return staged.run("vmap", transform, inputs)[: len(staged.traced.outputs)], staged.structure

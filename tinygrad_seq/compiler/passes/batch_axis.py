@@ -20,9 +20,8 @@ from typing import NamedTuple
 from tinygrad_seq.autograd.operation import Operation, Shape
 from tinygrad_seq.ir.custom_gradient import CustomGradient
 from tinygrad_seq.ir.graph import Builder, Graph, Literal, Step, Value, ValueType
-from tinygrad_seq.ir.primitives import aligned, is_linear, primitive
+from tinygrad_seq.ir.primitives import aligned, has_linear_rule, primitive
 from tinygrad_seq.ir.scan import Axes, Axis, Body, with_rows
-from tinygrad_seq.ops.gradient_flow import ClipGradient
 from tinygrad_seq.ops.shape import BroadcastTo
 
 
@@ -121,11 +120,9 @@ def batch_axes(step: Step, size: int) -> tuple[dict[Hashable, int], str | None]:
 
 def _needs_total_gradient(node: Value, batched: Container[Hashable]) -> bool:
     """Whether running `node`'s rule for each row, and adding up, would give another gradient."""
-    if isinstance(node.operation, CustomGradient):
-        rule = node.operation.rule
-        is_shared = any(value not in batched for value in (node, *rule.outputs))
-        return is_shared and not is_linear(rule, rule.inputs[0])
-    return isinstance(node.operation, ClipGradient) and node not in batched
+    gradients = node.operation.rule.outputs if isinstance(node.operation, CustomGradient) else ()
+    is_shared = any(value not in batched for value in (node, *gradients))
+    return is_shared and not has_linear_rule(node.operation)
 
 
 def _resized(node: Value, axes: dict[Hashable, int], input_axis: Axis) -> Operation:
