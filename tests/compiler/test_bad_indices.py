@@ -62,3 +62,21 @@ def test_a_lookup_whose_result_nothing_reads(name, compile):
 def test_an_index_that_picks_rows_of_no_elements(compile):
     with pytest.raises(IndexError, match="out of range"):
         ts.scan(lambda i, _: (ts.ones((2, 0))[i], None), np.array([[0, 2]]), None, compile=compile)
+
+
+def test_padding_may_hold_a_bad_index_for_a_scan_that_is_nested_deeper():
+    table = ts.tensor(np.arange(4.0))
+
+    def middle(ids, h):
+        return ts.scan(lambda i, h: (None, h + table[i]), ids.T, h)
+
+    def total(ids):
+        step = lambda ids, h: ts.scan(middle, ids, h, lengths=[2, 1])  # noqa: E731
+        return ts.scan(step, ids, np.zeros(2), compile=True)[1].tolist()
+
+    ids = np.ones((3, 2, 2, 4), int)
+    ids[:, 1, 1] = 99
+    assert total(ids) == [24, 12]
+    ids[2, 1, 0, 3] = 77
+    with pytest.raises(IndexError, match="77"):
+        total(ids)

@@ -6,6 +6,7 @@ after:  a body for all rows, which takes the mask as its last x and selects by i
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -54,10 +55,14 @@ def _selecting(step: Step) -> Step:
         real, inputs = arguments[count][0], [*arguments[:count], *arguments[count + 1 :]]
         known: dict[Value, Any] = dict(zip(graph.inputs, inputs))
         for node in graph.nodes:
-            operands = [known[each] for each in node.inputs]
-            if isinstance(node.operation, CheckIndex):  # padding may hold anything
+            operation, operands = node.operation, [known[each] for each in node.inputs]
+            if isinstance(operation, CheckIndex):  # padding may hold anything
                 operands = [ops.where(real, operands[0], 0)]
-            known[node] = as_tensors(node.operation(*operands))
+            elif isinstance(operation, Scan):  # and so may all steps of a scan in the padding
+                mask = real & operands.pop() if operation.masked else real
+                operands.append(ops.broadcast_to(mask, (operation.length, operation.rows)))
+                operation = replace(operation, masked=True, source=None)
+            known[node] = as_tensors(operation(*operands))
         outputs = [known[each] for each in graph.outputs]
         others = [ops.zeros_like(each) for each in outputs]
         others[len(step.ys) : len(step.ys + step.state)] = inputs[count : count + len(step.state)]
