@@ -155,3 +155,24 @@ def test_mistakes(search):
         search(lambda token, state: token, 0, 3)
     with pytest.raises(FloatingPointError, match="NaN"):
         search(counting, 0, 3, output=lambda logits: logits * np.nan)
+
+
+def test_no_row_is_decoded_past_its_end(compile):
+    table = ts.tensor(np.eye(3)[[0, 1, 0, 1, 2]])  # a position past the end token has no entry
+
+    def decoder(tokens, position):
+        return table[position], position + 1
+
+    found = nn.generate(decoder, 0, 10**12, np.array([0, 3]), end=2, compile=compile)
+    assert found.tokens.T.tolist() == [[0, 1, 0, 1, 2], [1, 2, 2, 2, 2]]
+    assert found.lengths.tolist() == [5, 2]
+
+
+def test_a_state_whose_first_axis_only_looks_like_the_batch(compile):
+    def decoder(tokens, counts):  # (layers, batch)
+        return ts.where(
+            counts.sum(0)[:, None] >= 4, np.array([0.0, 1]), np.array([1.0, 0])
+        ), counts + 1
+
+    found = nn.generate(decoder, 0, 20, np.array([[4, -4], [0, 0]]), end=1, compile=compile)
+    assert found.lengths.tolist() == [1, 5]
