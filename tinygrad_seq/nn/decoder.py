@@ -16,7 +16,7 @@ from tinygrad_seq.nn.cell import Cell
 from tinygrad_seq.nn.module import parameter_dtype
 from tinygrad_seq.nn.recurrent import Recurrent
 from tinygrad_seq.nn.sequence_layer import SequenceLayer, Step
-from tinygrad_seq.nn.stream import batch_axes, layer_knows_its_state
+from tinygrad_seq.nn.stream import batch_axes, growing_axes
 from tinygrad_seq.scan.api import scan
 from tinygrad_seq.tree import describe, flatten, tree_map
 
@@ -125,7 +125,7 @@ class Decoder:
     def has_plain_rows(self) -> bool:
         """Whether each part of the state has a batch axis, and none that could be taken for it."""
         shapes = map(shape_of, flatten(self.state)[0])
-        is_known = layer_knows_its_state(self.layer)
+        is_known = growing_axes(self.layer, self.state) is not None
         return all(
             axis >= 0 and (is_known or self.batch not in shape[1:])
             for shape, axis in zip(shapes, self.axes)

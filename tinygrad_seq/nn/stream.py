@@ -29,7 +29,7 @@ class Stream(Stepper):
     def __init__(self, layer: SequenceLayer, batch_size: int, state: Any, context: Any) -> None:
         dtype = parameter_dtype(layer)
         inner = layer.step_function(batch_size, context)
-        known = state is None or layer_knows_its_state(layer)
+        known = state is None or _knows_its_state(layer)
         self._fresh = fresh = cast(layer.initial_state(batch_size) if known else state, dtype)
         self._axes = unflatten(flatten(fresh)[1], batch_axes(layer, fresh))
         self.batch_size = batch_size
@@ -76,7 +76,7 @@ class Stream(Stepper):
         self.state = tree_map(mixed, fresh, self.state, self._axes)
 
 
-def layer_knows_its_state(layer: SequenceLayer) -> bool:
+def _knows_its_state(layer: SequenceLayer) -> bool:
     cell = getattr(layer, "cell", None)
     return not isinstance(cell, Cell) or knows_its_state(cell)
 
@@ -86,8 +86,13 @@ def batch_axes(layer: SequenceLayer, state: Any) -> list[int]:
 
     It is the axis along which the initial state grows with the batch, and otherwise the first.
     """
+    return growing_axes(layer, state) or [0 if rank else -1 for rank in _ranks(flatten(state)[0])]
+
+
+def growing_axes(layer: SequenceLayer, state: Any) -> list[int] | None:
+    """The `batch_axes`, if the layer's initial state shows them."""
     leaves, structure = flatten(state)
-    if layer_knows_its_state(layer):
+    if _knows_its_state(layer):
         with private_stream(0):
             one, two = (leaves_like(structure, layer.initial_state(rows)) for rows in (1, 2))
         if one is not None and two is not None and _ranks(one) == _ranks(leaves):
@@ -95,7 +100,7 @@ def batch_axes(layer: SequenceLayer, state: Any) -> list[int]:
                 np.flatnonzero(np.not_equal(shape_of(a), shape_of(b))) for a, b in zip(one, two)
             ]
             return [int(axes[0]) if len(axes) else -1 for axes in grew]
-    return [0 if rank else -1 for rank in _ranks(leaves)]
+    return None
 
 
 def batch_moved(state: Any, axes: Sequence[int], to_front: bool) -> Any:
