@@ -40,20 +40,18 @@ def _chain_rule(
         if result.owner is not None or wanted is not None:
             yield result, grad
 
-        operation, arrays = node.operation, node.arrays
-        if type(grad) not in BARE or result.value is None or operation.is_compound or observers:
-            arriving[result] = grad
-            if results and results[-1].creator is node:
-                continue
-            grads = _any_rule(node, result, arriving, wanted)
-        else:
-            match arrays:  # `*arrays` would do for all, but is slow
-                case [x]:
-                    grads = operation.backward(grad, node.out, x)
-                case [a, b]:
-                    grads = operation.backward(grad, node.out, a, b)
-                case _:
-                    grads = operation.backward(grad, node.out, *arrays)
+        operation = node.operation
+        is_usual = type(grad) in BARE and result.value is not None and not operation.is_compound
+        match node.arrays:  # the general way would do for all, but is slow
+            case [a, b] if is_usual and not observers:
+                grads = operation.backward(grad, node.out, a, b)
+            case [x] if is_usual and not observers:
+                grads = operation.backward(grad, node.out, x)
+            case _:
+                arriving[result] = grad
+                if results and results[-1].creator is node:
+                    continue
+                grads = _any_rule(node, result, arriving, wanted)
 
         leaving = accumulate(sums, node.inputs, grads, wanted)
         if arriving:

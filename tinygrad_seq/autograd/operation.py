@@ -115,10 +115,10 @@ def apply(operation: Operation, inputs: Sequence[Tensor]) -> Tensor:
 
     try:
         match arrays:  # the general way would do for all, but is slow
-            case [x] if x.size < LARGE and not observers:
-                out = operation.forward(x)
             case [a, b] if a.size + b.size < LARGE and not observers:
                 out = operation.forward(a, b)
+            case [x] if x.size < LARGE and not observers:
+                out = operation.forward(x)
             case _:
                 out = _computed(operation, inputs, arrays)
     except (ValueError, TypeError, AttributeError):

@@ -152,12 +152,11 @@ def promote(a: Any, b: Any, floating: bool = False) -> Sequence[Tensor]:
     """`promote_all` for two values, with the common cases first."""
     if isinstance(a, Tensor):
         dtype = a.array.dtype
-        if dtype.kind == "f":
-            if isinstance(b, Tensor):
-                if b.array.dtype is dtype:
-                    return a, b
-            elif type(b) in _SCALARS and type(a) is not WeakTensor:
-                return a, _constant(b, a.array)
+        if isinstance(b, Tensor):
+            if b.array.dtype is dtype and (not floating or dtype.kind == "f"):
+                return a, b
+        elif type(b) in _SCALARS and dtype.kind == "f" and type(a) is not WeakTensor:
+            return a, _constant(b, a.array)
     elif type(a) in _SCALARS and type(b) is Tensor and b.array.dtype.kind == "f":
         return _constant(a, b.array), b
     return promote_all((a, b), floating)

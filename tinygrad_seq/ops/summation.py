@@ -36,7 +36,8 @@ def total(x: Any, axes: tuple[int, ...], keepdims: bool = False) -> Any:
         found = fused(_itself, (x,), LARGE, summed=True)  # in float64
         found = np.float32(x.sum(dtype=_DOUBLE) if found is None else found)
         return found.reshape((1,) * x.ndim) if keepdims else found
-    if _suffices(dtype, _terms_in_turn(x, axes)):
+    is_one_row = len(axes) == x.ndim and x.flags.c_contiguous and dtype.itemsize > 2
+    if is_one_row or _suffices(dtype, _terms_in_turn(x, axes)):
         return _add_up(x, axes, None, None, keepdims)
     return _add_up(_folded(x, axes), axes, _DOUBLE, None, keepdims).astype(dtype)
 
@@ -49,8 +50,6 @@ def _terms_in_turn(x: Any, axes: tuple[int, ...]) -> int:
     """How many terms NumPy would add one after another. It adds a consecutive row in pairs."""
     shape, terms = x.shape, 1
     paired = len(shape) - 1 if x.flags.c_contiguous and x.itemsize > 2 else None
-    if paired is not None and len(axes) == len(shape):
-        return 1
     for axis in axes:
         if axis != paired:
             terms *= shape[axis]

@@ -73,6 +73,10 @@ class LayoutAdapter:
             return self.outward(gradient, lead)
         return gradient.sum(axis=lead)
 
+    def readable(self, array: Any) -> np.ndarray:
+        """The user's array as a loop reads a const: loaded, and contiguous."""
+        return memory.contiguous(self.load(array) if self.converts or not self.is_plain else array)
+
     def readable_steps(self, array: np.ndarray) -> np.ndarray:
         """A (time, ...) array in the loop's layout, copied if its rows are not contiguous.
 

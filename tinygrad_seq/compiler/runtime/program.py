@@ -115,10 +115,10 @@ class ArgumentTable:
         self.arrays: list[np.ndarray] = first.arrays.copy() if first else []  # to keep them alive
         self.words: list[int] = first.words.copy() if first else []
 
-    def add(self, array: np.ndarray) -> None:
-        """Pass a contiguous array, as its address."""
-        self.arrays.append(array)
-        self.words.append(memory.address(array))
+    def add(self, arrays: list[np.ndarray]) -> None:
+        """Pass contiguous arrays, as their addresses."""
+        self.arrays += arrays
+        self.words += map(memory.address, arrays)
 
     def add_steps(self, array: np.ndarray) -> None:
         """Pass a (time, row, ...) array, as its address and those two strides.
@@ -145,9 +145,8 @@ class Launch:
         self.lease = memory.Lease(layout.packed + jobs * size)
         packed = self.lease.address
         fixed = packed, packed + layout.packed, size, slots, window, jobs, self.threads
-        self.table = array.array(
-            "q", program.pack(*_BEFORE_FIRST_SEGMENT, *fixed, *arguments.words)
-        )
+        words = program.pack(*_BEFORE_FIRST_SEGMENT, *fixed, *arguments.words)
+        self.table = array.array("q", words)
         self.address = self.table.buffer_info()[0]
 
     def run(self, segment: Segment, residuals: memory.Lease | None = None) -> None:

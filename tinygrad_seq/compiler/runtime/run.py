@@ -69,8 +69,7 @@ class Run:
         compiled, self.common = self.compiled, ArgumentTable()  # which backward takes too
         for each, x in zip(compiled.xs, xs):
             self.common.add_steps(each.readable_steps(each.load(x, 1)))
-        for each, const in zip(compiled.consts, consts):
-            self.common.add(memory.contiguous(each.load(const)))
+        self.common.add(list(map(LayoutAdapter.readable, compiled.consts, consts)))
         self.ys, self.carried = [], []
         for each in compiled.ys:
             self.ys.append(self.allocate((self.length, *each.shape), each.dtype))
@@ -82,8 +81,7 @@ class Run:
 
     def _forward_launch(self, state_and_sums: list[np.ndarray]) -> Launch:
         arguments = ArgumentTable(self.common)
-        for each in state_and_sums:
-            arguments.add(each)
+        arguments.add(state_and_sums)
         return Launch(self.plan.forward, self.schedule, arguments)
 
     def _results(self) -> list[np.ndarray]:
@@ -126,21 +124,23 @@ class Run:
             arguments.add_steps(each.readable_steps(each.gradient_inward(arriving[n], 1)))
         for n in gradients.sums:
             grad = arriving[len(compiled.ys) + len(compiled.state) + n]
-            arguments.add(memory.contiguous(compiled.sums[n].load(grad)))
+            arguments.add([compiled.sums[n].readable(grad)])
         first_written = len(arguments.arrays)
         for n in gradients.xs:
             each = compiled.xs[n]
             arguments.add_steps(self.allocate((self.length, *each.shape), each.dtype))
+        others = []
         for n in gradients.consts:
-            arguments.add(self._total(compiled.consts[n]))
+            others.append(self._total(compiled.consts[n]))
         for n in gradients.state:
             each, final = compiled.state[n], arriving.get(len(compiled.ys) + n)
             if final is None:
-                arguments.add(np.zeros(each.shape, each.dtype))
+                others.append(np.zeros(each.shape, each.dtype))
             else:
-                arguments.add(memory.copy(each.gradient_inward(final), each.dtype))
+                others.append(memory.copy(each.gradient_inward(final), each.dtype))
         for n, (mask, _) in gradients.present.items():
-            arguments.add(np.full((compiled.rows, *mask.shape), len(compiled.ys) + n in arriving))
+            others.append(np.full((compiled.rows, *mask.shape), len(compiled.ys) + n in arriving))
+        arguments.add(others)
 
         self._run_backward(Launch(program, self.schedule, arguments))
 
