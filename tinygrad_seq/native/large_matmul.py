@@ -102,33 +102,55 @@ def _tiled_or_numpy(a: Any, b: Any) -> Any:
     return out
 
 
+def _address(matrix: np.ndarray) -> int:
+    return memory.address(matrix[:1, :1])  # which is contiguous, and so the quickest to ask
+
+
 def _multiply(left: np.ndarray, right: np.ndarray, out: np.ndarray) -> None:
-    host, dtype = target.host(), out.dtype
+    dtype = out.dtype
     if len(left) == 1 and right.strides[0] == dtype.itemsize:
         # Packing would cost more than the matmul, so let the vector be the packed side.
         left, right, out = right.T, left.T, out.reshape(-1, 1)
     (rows, depth), columns = left.shape, right.shape[1]
     parts = threads.get_num_threads() if rows * depth * columns >= THREADED_MATMUL_FROM else 1
+    size, packing, multiplication = _plan(
+        dtype, rows, depth, columns, left.strides, right.strides, parts
+    )
+    source = packed = _address(right)
+    if size:
+        lease = memory.Lease(size)
+        packed = lease.address
+    pack = source, packed, *packing[2:]
+    multiply = _address(left), packed, 0, memory.address(out), *multiplication[4:]
+    table = array.array("q", (parts if size else 0, parts, *pack, *multiply))
+    threads.call(_pack_and_multiply(dtype), table.buffer_info()[0], parts)
+
+
+@functools.lru_cache(maxsize=256)
+def _plan(
+    dtype: np.dtype,
+    rows: int,
+    depth: int,
+    columns: int,
+    left_strides: tuple[int, int],
+    right_strides: tuple[int, int],
+    parts: int,
+) -> tuple[int, tiles.Packing, tiles.Multiplication]:
+    """The bytes to pack, if any, and the two tasks' arguments, with null for each address."""
+    host = target.host()
     layout = tiles.panels(host, dtype, depth, columns)
     by_columns = columns > rows and layout.size >= 4 * parts * layout.panel
-
-    source = memory.address(right)
-    in_whole_vectors = right.strides[1] == dtype.itemsize and columns % host.lanes(dtype) == 0
+    in_whole_vectors = right_strides[1] == dtype.itemsize and columns % host.lanes(dtype) == 0
     if in_whole_vectors and rows <= tiles.TILE_ROWS:  # it is read once, so read it where it is
-        packed, packing_parts = source, 0
-        layout = tiles.Panels(right.strides[0], tiles.panel_bytes(host), 0)
-    else:
-        lease = memory.Lease(layout.size)
-        packed, packing_parts = lease.address, parts
-    per_row, per_column = right.strides
-    packing = tiles.Packing(source, packed, per_row, per_column, depth, columns, layout.row, parts)
+        layout = tiles.Panels(right_strides[0], tiles.panel_bytes(host), 0)
+    packing = tiles.Packing(0, 0, *right_strides, depth, columns, layout.row, parts)
     multiplication = tiles.Multiplication(
-        left=memory.address(left),
-        right=packed,
+        left=0,
+        right=0,
         addend=0,
-        out=memory.address(out),
-        left_row=left.strides[0],
-        left_column=left.strides[1],
+        out=0,
+        left_row=left_strides[0],
+        left_column=left_strides[1],
         right_row=layout.row,
         right_panel=layout.panel,
         addend_row=0,
@@ -139,5 +161,4 @@ def _multiply(left: np.ndarray, right: np.ndarray, out: np.ndarray) -> None:
         row_parts=1 if by_columns else parts,
         column_parts=parts if by_columns else 1,
     )
-    table = array.array("q", (packing_parts, parts, *packing, *multiplication))
-    threads.call(_pack_and_multiply(dtype), table.buffer_info()[0], parts)
+    return layout.size, packing, multiplication

@@ -28,9 +28,9 @@ class _Place:
 
     def __init__(self, view: np.ndarray, adapter: LayoutAdapter) -> None:
         self.view, self.dtype = view, adapter.outer_dtype
-
-    def copy(self) -> np.ndarray:
-        return self.view.astype(self.dtype, order="C")
+        self.copy: Callable[[], np.ndarray] = view.copy
+        if adapter.converts:
+            self.copy = partial(view.astype, self.dtype, order="C")
 
 
 def _fit(arrays: list[Any], places: list[_Place]) -> bool:
@@ -101,7 +101,8 @@ class Stepper:
 
     def _unbind(self) -> None:
         self._bound: _Bound | None = None
-        self._direct: tuple[_Place, Callable[[], None], _Place] | None = None
+        # For one array in and one out: its place, its dtype, the step, and what copies the output.
+        self._direct: tuple[Any, ...] | None = None
 
     @property
     def state(self) -> Any:
@@ -121,11 +122,11 @@ class Stepper:
     def __call__(self, x: Any) -> Any:
         """Advance by one step, and return its output."""
         if self._direct is not None and type(x) is np.ndarray:
-            place, advance, y = self._direct
-            if x.shape == place.view.shape and x.dtype is place.dtype:
-                place.view[...] = x
+            place, dtype, advance, output = self._direct
+            if x.shape == place.shape and x.dtype is dtype:
+                place[...] = x
                 advance()
-                return y.view.astype(y.dtype, "C")  # `y.copy()`, without the call
+                return output()
         x, bound = _copied(x), self._bound
         if bound and bound.accepts_input(x):
             return bound.step()
@@ -146,7 +147,7 @@ class Stepper:
         bound: _Bound = self._bound
         y = bound.step()
         if type(x) is type(y) is np.ndarray and not (bound.may_fail or len(bound.keys)):
-            self._direct = bound.xs[0], bound.advance, bound.ys[0]
+            self._direct = bound.xs[0].view, bound.xs[0].dtype, bound.advance, bound.ys[0].copy
         return y
 
     def _bind(self, call: Call, operation: Any, inputs: list[Any]) -> Pair:
