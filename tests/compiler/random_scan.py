@@ -59,9 +59,9 @@ OPTIONS = {  # and how likely each is
 LOW_LIMITS = [
     (partitioning, "MAX_SLOTS", 3),
     (partitioning, "SEGMENT_RECORDS", 7),
-    (partitioning, "SHARED_PRODUCTS_FROM", 512),
+    (partitioning, "SPLIT_WEIGHTS_FROM", 512),
     (program, "WINDOW_RECORDS", 5),
-    (matmul, "_SHARED_FROM", 16),
+    (matmul, "SPLIT_MATRIX_FROM", 16),
     (nest, "_LONG_SUM", 16),
     (lowering, "MAX_MATRICES", 2),
 ]
@@ -304,7 +304,10 @@ class RandomScan:
 @contextlib.contextmanager
 def _settings(recipe):
     # These scans are too small to be given threads otherwise.
-    limits = [(partitioning, "THREADED_FROM", 1), *LOW_LIMITS * ("low_limits" in recipe.options)]
+    limits = [
+        (partitioning, "THREADED_SCAN_FROM", 1),
+        *LOW_LIMITS * ("low_limits" in recipe.options),
+    ]
     with contextlib.ExitStack() as stack:
         for module, name, value in limits:
             stack.enter_context(mock.patch.object(module, name, value))

@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from tinygrad_seq.autograd.tensor import Tensor
 
 SMALL = 256  # values of up to this many elements stay on their nodes, for pictures
-LARGE = 1 << 15  # from this many, one pass of generated code may be quicker than NumPy
 
 next_order = itertools.count().__next__
 _ORDER = attrgetter("creator.order")

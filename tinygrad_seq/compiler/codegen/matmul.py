@@ -11,7 +11,7 @@ from tinygrad_seq.compiler.loops.views import Buffer, View
 from tinygrad_seq.native import large_matmul, threads, tiles
 from tinygrad_seq.native.llvm_ir import Function
 from tinygrad_seq.native.target import Target
-from tinygrad_seq.native.thresholds import SPLIT_MATRIX_FROM as _SHARED_FROM
+from tinygrad_seq.native.thresholds import SPLIT_MATRIX_FROM
 from tinygrad_seq.native.values import Register
 
 # For a view and its stride in the stack: its address, and the distance between a tile's rows.
@@ -55,7 +55,7 @@ def emit_matmul(
             arguments = _summed_over_rows(kernel, start(matrix, stack.target), rows, locate, target)
 
         multiply = large_matmul.task_symbol("multiply", matrix.dtype)
-        if matrix.size < _SHARED_FROM:
+        if matrix.size < SPLIT_MATRIX_FROM:
             code.call(multiply, [code.table(arguments), 0])
         else:  # with one job and several threads, the threads share the columns
             parts = header.threads // header.jobs

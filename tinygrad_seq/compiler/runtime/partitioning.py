@@ -16,8 +16,7 @@ import numpy as np
 
 from tinygrad_seq.compiler.loops.layout import Job
 from tinygrad_seq.native import memory
-from tinygrad_seq.native.thresholds import SPLIT_WEIGHTS_FROM as SHARED_PRODUCTS_FROM
-from tinygrad_seq.native.thresholds import THREADED_SCAN_FROM as THREADED_FROM
+from tinygrad_seq.native.thresholds import SPLIT_WEIGHTS_FROM, THREADED_SCAN_FROM
 
 MAX_SLOTS = 64  # rows that a thread takes through time together
 SEGMENT_RECORDS = 4096  # for each job
@@ -49,11 +48,11 @@ class Work(NamedTuple):
 
 def _division(rows: int, records: int, work: Work, threads: int) -> tuple[int, int]:
     """How many jobs and how many threads. With one job, the threads share its matmuls."""
-    weight = work.weight_bytes / SHARED_PRODUCTS_FROM
+    weight = work.weight_bytes / SPLIT_WEIGHTS_FROM
     enough = ROWS_TO_FEED_A_THREAD * (2 if weight >= 8 else 1)  # those come from main memory
     if weight >= 1 and rows < enough * threads:
         return 1, min(threads, int(2 * weight))
-    jobs = max(1, min(threads, rows, int(2 * records * work.cycles / THREADED_FROM)))
+    jobs = max(1, min(threads, rows, int(2 * records * work.cycles / THREADED_SCAN_FROM)))
     return jobs, jobs
 
 
