@@ -150,3 +150,18 @@ def test_a_single_row_whose_state_fits_in_registers(width, options):
         return h.sum(1), ts.tanh(ts.roll(h, 1, 1) * w + x)
 
     assert_compiles_alike(step, xs, state, [w, xs, state], 1e-5, **options)
+
+
+def test_residuals_serve_a_loss_on_some_outputs_of_padded_rows_that_mix():
+    def gradients(compile):
+        def step(x, _):
+            mixed = (x[0][:, None] * x[0]) @ x[1]
+            return (ts.softmax(mixed, 0), mixed), None
+
+        xs = [
+            ts.tensor(np.sin(n + np.arange(14)).reshape(7, 2), requires_grad=True) for n in (0, 1)
+        ]
+        ys, _ = ts.scan(step, xs, None, lengths=[7, 3], compile=compile)
+        return ts.grad((ys[0] ** 2).sum(), xs)
+
+    np.testing.assert_allclose(gradients(True), gradients(False), atol=1e-12)

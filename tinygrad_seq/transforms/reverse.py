@@ -27,7 +27,7 @@ from tinygrad_seq.ir.graph import Graph, Step, Value, evaluate, is_view_of
 from tinygrad_seq.ir.scan import Axes, Body, Scan
 from tinygrad_seq.ir.symbolic import Symbolic, symbol, with_row_axes
 from tinygrad_seq.ops.shape import BroadcastTo
-from tinygrad_seq.transforms.symbolic_zeros import GATE, Masked, masked
+from tinygrad_seq.transforms.symbolic_zeros import GATE, Masked, Select, masked
 
 
 class BackwardStep(NamedTuple):
@@ -44,7 +44,7 @@ class BackwardStep(NamedTuple):
     state: dict[int, Value]
     consts: dict[int, Value]
     present: dict[int, tuple[Value, Value]]
-    inner: Collection[Value]  # the gradients on the way
+    inner: Collection[Value]  # the gradients on the way, and what their masks are made from
 
     def arriving(self) -> list[Value]:
         masks = [mask for mask, _ in self.present.values()]
@@ -62,6 +62,8 @@ class _Gradients(Observer):
         self.symbolic, self.consts, self.found = symbolic, set(consts), set[Value]()
 
     def intercept(self, operation: Operation, inputs: Sequence[Tensor]) -> Value | None:
+        if isinstance(operation, Select):
+            self.found.add(self.symbolic.value(inputs[0]))
         # A weight is finite where it is not used, too. Left as it is, it still suits the tiles.
         if operation is not GATE or inputs[0].size > 1:
             return None
