@@ -218,3 +218,32 @@ def test_a_layer_shows_until_its_whole_state(make, top, compile):
 def test_a_bidirectional_layer_refuses():
     with pytest.raises(TypeError, match="bidirectional"):
         nn.GRU(2, 4, bidirectional=True)(XS, until=lambda h: h[0, :, 0] > 0)
+
+
+@pytest.mark.parametrize("batch", [0, 1, 3])
+@pytest.mark.parametrize("masked", [False, True])
+def test_a_state_whose_dtype_settles_in_any_batch(batch, masked):
+    rate, xs = leaf(1, dtype=np.float32), 1 + normal(40, batch) ** 2
+
+    def step(x, total):
+        return (total, x > 2), total + x * (1 + rate**2)
+
+    options = {"until": lambda total: total > 45, "lengths": np.full(batch, 30) if masked else None}
+    found = [ts.scan(step, xs, np.zeros(batch, int), compile=c, **options) for c in (True, False)]
+    assert_close(*[(r, ts.grad(loss_of(r), rate) if batch else None) for r in found], 1e-5)
+
+
+def test_rows_that_end_under_vmap_and_jvp_with_lengths():
+    def run(w, **options):
+        def step(x, state):
+            h = ts.tanh(x + state[0] @ w)
+            return h, (h, state[1] + 1)
+
+        return ts.scan(step, XS, START, until=at_limit, lengths=[50, 25, 0], **options)[0]
+
+    weights = ts.stack([W, -W])
+    found, expected = ts.vmap(run)(weights), ts.stack([run(w, compile=False) for w in weights])
+    assert_close(*[(ys, ts.grad(loss_of(ys), W)) for ys in (found, expected)])
+    direction = normal(2, 2)
+    tangent = loss_of(ts.jvp(run, (W,), (direction,))[1])
+    assert_close(tangent, (ts.grad(loss_of(run(W)), W) * direction).sum())
