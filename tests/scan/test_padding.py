@@ -448,3 +448,14 @@ def test_batch_statistics_give_the_derivative_of_the_loss(normalise, mask, rever
 def test_a_masked_array_of_lengths_is_refused():
     with pytest.raises(TypeError, match="masked"):
         ts.scan(sum_cell, XS, H, lengths=np.ma.array([1, 2], mask=[0, 1]))
+
+
+@pytest.mark.parametrize("width", [3, 1 << 14, 1 << 17])
+@pytest.mark.parametrize("power", [1, 2])
+def test_the_plain_loop_pads_a_state_of_any_size(width, power):
+    h0 = ts.ones((2, width), requires_grad=True)
+    ys, h = ts.scan(lambda _, h: (h, 2 * h), None, h0, steps=3, lengths=[3, 1], compile=False)
+    loss = ys.sum() + h.sum() if power == 1 else (ys**2).sum() + (h**2).sum()
+    loss.backward()
+    expected = [[15], [3]] if power == 1 else [[170], [10]]
+    np.testing.assert_array_equal(h0.grad, np.broadcast_to(expected, h0.shape))

@@ -73,7 +73,7 @@ def _any_rule(node: Any, result: Variable, arriving: Gradients, wanted: Any) -> 
             inputs, out = _as_tensors(node), None if out is None else wrap(out, result)
         if isinstance(grad, PartialGradient):
             return grad.through(operation, out, inputs)
-    elif grad.size >= LARGE and operation.elementwise:
+    elif grad.size >= LARGE and operation.elementwise and not operation.gives_partial:
         return ops.fused.backward(operation, grad, result if out is None else out, inputs)
     return operation.backward(grad, out, *inputs)
 

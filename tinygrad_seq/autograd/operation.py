@@ -47,6 +47,7 @@ class Operation:
     name: str
     keeps = Keeps.NOTHING
     elementwise = False
+    gives_partial = False  # whether the rule may give a `PartialGradient`, which no kernel can
     differentiable = True
     is_compound = False
 

@@ -40,6 +40,8 @@ from tinygrad_seq.ops.slicing import Slice
 class Select(Where):
     """`where`, but what it does not choose gets no gradient, and not one of zero."""
 
+    gives_partial = True
+
     def backward(self, grad: Any, out: Any, chosen: Any, a: Any, b: Any) -> Any:
         chosen = chosen.reshape((1,) * (grad.ndim - chosen.ndim) + chosen.shape)
         return None, lambda: _kept(grad, chosen, a), lambda: _kept(grad, ~chosen, b)
