@@ -103,7 +103,7 @@ class Masked(PartialGradient):
             for n, axis, to in primitive(operation).links(operation, shapes, out)
             if n == position
         }
-        lost = tuple(to for to, size in enumerate(present.shape) if size > 1 and to not in links)
+        lost = tuple(to for to, size in enumerate(present.shape) if size != 1 and to not in links)
         if lost and isinstance(operation, Reshape):
             return np.broadcast_to(present, out).reshape(shape)
         present = present.any(lost, keepdims=True) if lost else present
@@ -171,7 +171,7 @@ def _any_to(present: Any, shape: Shape, rank: int | None = None) -> Any:
     wanted = (1,) * (present.ndim - len(shape)) + shape
     if rank is not None:
         wanted = shape + (1,) * (present.ndim - len(shape))
-    axes = tuple(n for n, size in enumerate(present.shape) if size > 1 and wanted[n] == 1)
+    axes = tuple(n for n, size in enumerate(present.shape) if size != 1 and wanted[n] == 1)
     present = present.any(axes, keepdims=True) if axes else present
     if rank is not None:
         return present.reshape(present.shape[: len(shape)] + (1,) * (rank - len(shape)))
