@@ -1,5 +1,7 @@
 """`nn.Ensemble`, against its members one by one."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
@@ -7,6 +9,7 @@ import tinygrad_seq as ts
 from tests.scan.helpers import assert_close, assert_compiles_alike, leaf, loss_of, normal
 from tinygrad_seq import nn, optim
 from tinygrad_seq.nn import ensemble as ensemble_module
+from tinygrad_seq.transforms import staging
 
 pytestmark = pytest.mark.filterwarnings("error")
 XS = normal(6, 4, 2)
@@ -135,3 +138,18 @@ def test_a_stack_of_matrices_of_any_size_is_tiled(shape):
     xs, state = ts.swapaxes(xs, 1, -2), ts.swapaxes(xs[0], 0, -2)
     assert_compiles_alike(step, xs, state, [weights, xs])
     assert f"[5, 5] matrix ×{max(shape)}" in str(ts.explain(step, xs, state))
+
+
+@pytest.mark.parametrize("option", ["lengths", "mask", "resets"])
+def test_other_lengths_or_flags_need_no_new_trace(option):
+    members = [nn.GRU(3, 4) for _ in range(3)]
+    ensemble, xs = nn.Ensemble(members), leaf(5, 2, 3, dtype=np.float32)
+    with mock.patch.object(staging, "Capture", wraps=staging.Capture) as capture:
+        for lengths in np.array([[5, 2], [1, 4], [0, 3], [0, 0], [5, 5]]):
+            given = {option: lengths if option == "lengths" else np.arange(5)[:, None] < lengths}
+            found = ensemble(xs, **given)[0]
+            expected = ts.stack([member(xs, **given)[0] for member in members])
+            assert_close(*[(ys, ts.grad(ys.sum(), xs)) for ys in (found, expected)], 1e-5)
+    assert capture.call_count == 1
+    with pytest.raises((IndexError, ValueError), match="6"):
+        ensemble(xs, lengths=np.array([6, 1]))

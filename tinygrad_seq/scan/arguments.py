@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_seq import ops
-from tinygrad_seq.autograd.mode import is_exported, report_read, varies
+from tinygrad_seq.autograd.mode import is_exported, is_traced, report_read, varies
 from tinygrad_seq.autograd.place import Loop
 from tinygrad_seq.autograd.tensor import Tensor, WeakTensor, wrap
 from tinygrad_seq.ops.convert import as_leaf
@@ -158,14 +158,14 @@ def checked(
         scan.loop.mask = _flags("mask", mask, scan)
     if scan.loop.mask is not None:
         scan.mask = wrap(scan.loop.mask)
-        if _varies(lengths) or _varies(mask):
+        if _stays_in_graph(lengths, "iu") or _stays_in_graph(mask):
             scan.mask = ops.sequence_mask(lengths, length) if mask is None else mask.astype(bool)
             if is_exported():  # there must be a step to trace, whatever the example's mask holds
                 scan.loop.mask = np.ones_like(scan.loop.mask)
     if resets is not None:
         flags = wrap(_flags("resets", resets, scan))
         scan.fresh = state_leaves if reset_state is None else _reset_leaves(reset_state, scan)
-        scan.xs = [*x_leaves, resets.astype(bool) if _varies(resets) else flags]
+        scan.xs = [*x_leaves, resets.astype(bool) if _stays_in_graph(resets) else flags]
         scan.step = with_resets(flat, list(scan.fresh))
     return scan
 
@@ -200,18 +200,21 @@ def _batch_size(option: str, given: int, scan: Call) -> int:
     return sizes.pop()[0] if sizes else given
 
 
-def _varies(value: Any) -> bool:
-    return isinstance(value, Tensor) and varies(value)
+def _stays_in_graph(value: Any, kinds: str = "b") -> bool:
+    """Whether a trace around this call gets `value` itself, and so serves for other values too."""
+    if not isinstance(value, Tensor):
+        return False
+    return varies(value) or (is_traced() and value.dtype.kind in kinds)
 
 
-def _values(value: Any) -> np.ndarray:
-    if _varies(value):  # only to check it: the tensor itself goes into the graph
+def _values(value: Any, kinds: str = "b") -> np.ndarray:
+    if _stays_in_graph(value, kinds):  # only to check it: the tensor itself goes into the graph
         return value.array
     return value.numpy() if isinstance(value, Tensor) else ops.unmasked(value)
 
 
 def _mask_from_lengths(lengths: Any, scan: Call) -> np.ndarray:
-    lengths, length = _values(lengths), scan.loop.length
+    lengths, length = _values(lengths, "iu"), scan.loop.length
     batch = _batch_size("lengths=", lengths.size, scan)
     if lengths.shape != (batch,) or (batch and lengths.dtype.kind not in "iu"):
         raise ValueError(
