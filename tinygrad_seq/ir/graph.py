@@ -73,7 +73,7 @@ class Literal(Operation):
         return np.frombuffer(self.raw, self.dtype)[0].item()
 
     def forward(self) -> Any:
-        return np.broadcast_to(self.dtype.type(self.number), self.shape)
+        return np.ndarray(self.shape, self.dtype, self.raw, strides=(0,) * len(self.shape))
 
 
 @dataclass(eq=False, slots=True)

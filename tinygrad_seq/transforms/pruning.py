@@ -12,6 +12,7 @@ from typing import Any
 
 from tinygrad_seq.ir.graph import Builder, Graph, Result, Step, Value
 from tinygrad_seq.ir.scan import Axes, Body, Scan
+from tinygrad_seq.ops.shape import Transpose
 
 
 def pruned(graph: Graph) -> Graph:
@@ -31,8 +32,17 @@ def pruned(graph: Graph) -> Graph:
         operation, inputs, _ = smaller.get(node, (node.operation, node.inputs, None))
         if isinstance(operation, Result):
             operation = replace(operation, index=smaller[inputs[0]][2].index(operation.index))
-        new[node] = builder.add(operation, *[new[each] for each in inputs])
+        operands = [new[each] for each in inputs]
+        is_undoing = isinstance(operation, Transpose) and _undoes(operation, operands[0].operation)
+        new[node] = operands[0].inputs[0] if is_undoing else builder.add(operation, *operands)
     return Graph(graph.inputs, [new[each] for each in graph.outputs])
+
+
+def _undoes(second: Transpose, first: Any) -> bool:
+    """`vmap` moves its axis to the front after each scan, and the next step often moves it back."""
+    if not isinstance(first, Transpose):
+        return False
+    return all(first.axes[axis] == n for n, axis in enumerate(second.axes))
 
 
 def _pruned_scan(node: Value, read: set[int]) -> tuple[Scan, list[Value], list[int]]:
