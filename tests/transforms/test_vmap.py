@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tinygrad_seq as ts
-from tests.compiler.writer import Squashed
+from tests.compiler.writer import Energy, Squashed
 from tests.ops.table import TABLE
 from tests.scan.helpers import assert_close, leaf, loss_of, normal
 from tests.transforms.helpers import seeded
@@ -161,3 +161,24 @@ def test_a_rule_that_is_not_linear_gets_each_slices_gradient_of_a_shared_value(r
     expected = ts.grad(looped.sum(), (w, h0))
     for found in ts.vmap(function)(slices), scanned:
         assert_close(ts.grad(found.sum(), (w, h0)), expected, 1e-9)
+
+
+class Twice(ts.Function):
+    def forward(self, x):
+        return Squashed()(2 * x)
+
+    def backward(self, grad, out, x):
+        return 2 * grad
+
+
+@pytest.mark.parametrize("function", [Energy, Twice])
+def test_a_function_of_a_scans_weights_follows_them_when_they_vary_outside(function):
+    def total(w):
+        return ts.scan(lambda _, h: (None, h + function()(w + 1).sum()), None, 0.0, steps=3)[1]
+
+    ws = leaf(4, 5)
+    looped = ts.stack([total(w) for w in ws])
+    for found in ts.vmap(total)(ws), ts.scan(lambda w, _: (total(w), None), ws, None)[0]:
+        assert_close(*[(y, ts.grad(y.sum(), ws)) for y in (found, looped)])
+    for w, expected in zip(ws.numpy(), looped):
+        assert_close(ts.jvp(total, (w,), (w,))[0], expected)

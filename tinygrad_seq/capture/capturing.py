@@ -18,7 +18,7 @@ from tinygrad_seq.autograd.place import Line, caller, line_of
 from tinygrad_seq.autograd.tensor import Tensor, WeakTensor, wrap
 from tinygrad_seq.capture.bytecode import Site, passed
 from tinygrad_seq.capture.guards import Guards
-from tinygrad_seq.capture.trace import Function, Trace, Traced, reason
+from tinygrad_seq.capture.trace import Function, Trace, Traced, reason, traces
 from tinygrad_seq.capture.walk import Walk
 from tinygrad_seq.ir.graph import evaluate
 from tinygrad_seq.native.cache import Recent
@@ -47,8 +47,7 @@ class Capture:
         self.positions = {each.variable(): n for n, each in enumerate(self.walk.tensors)}
         self.stream, self.first_draw = position_in_stream()
         self.draws = 0
-        around = [each for each in thread.mode.observers if isinstance(each, Trace)]
-        self.around = [(each, len(each.keys), len(each.checks)) for each in around]
+        self.around = [(each, len(each.keys), len(each.checks)) for each in traces()]
 
     def run(self, function: Function, inputs: Sequence[Tensor]) -> list[Tensor]:
         """Call `function`, which is `root` on flat lists."""

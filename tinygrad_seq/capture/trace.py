@@ -58,6 +58,7 @@ class Trace(Observer):
 
     def __init__(self, outer: Trace | None = None) -> None:
         self.outer = outer
+        self.around = traces()
         self.recording, self.source = thread.mode.recording, caller()
         self.scopes = MovedScopes(thread.mode.scope, None)
         self.values: dict[Variable, Value] = {}
@@ -178,8 +179,19 @@ class Trace(Observer):
         if self.varies(tensor):
             self.on_effect(action, remedy)
         else:
-            behind = Graph([], [self.value(tensor)]).nodes
-            self.seen += [self.leaves[each] for each in behind if each in self.leaves]
+            self.seen += self._leaves_behind(tensor)
+
+    def _leaves_behind(self, tensor: Tensor) -> list[Tensor]:
+        behind = Graph([], [self.value(tensor)]).nodes
+        return [self.leaves[each] for each in behind if each in self.leaves]
+
+    def _varies_anywhere(self, tensor: Tensor) -> bool:
+        """A const of this trace may be an input of one around it."""
+        return self.varies(tensor) or any(
+            trace._varies_anywhere(leaf)
+            for trace in self.around
+            for leaf in self._leaves_behind(tensor)
+        )
 
     def on_effect(self, action: str, remedy: str) -> None:
         self.bail_out = self.bail_out or reason(action, line_of(caller()), remedy)
@@ -209,12 +221,10 @@ class Trace(Observer):
 
     def _forward(self, operation: UserOperation, inputs: Sequence[Tensor]) -> Value:
         arguments: Sequence[Any] = inputs
-        if not any(map(self.varies, inputs)):  # then it runs only once, and may call anything
+        if not any(map(self._varies_anywhere, inputs)):  # then it runs once, and may call anything
             arguments = [read_only(each.numpy()) for each in inputs]
-        recording, self.recording = (
-            self.recording,
-            False,
-        )  # one STOP_GRADIENT below covers all of it
+        # One STOP_GRADIENT below covers all of it.
+        recording, self.recording = self.recording, False
         try:
             result = self.value(operation.evaluate(*arguments))
         finally:
@@ -247,6 +257,11 @@ class Trace(Observer):
         code, site = getattr(operation.function.backward, "__code__", None), self._site()
         custom = CustomGradient(operation.name, code, len(inputs), graph, tuple(positions), site)
         return self._new(result, custom, [result, *others])
+
+
+def traces() -> list[Trace]:
+    """Those that are being made on this thread, outermost first."""
+    return [each for each in thread.mode.observers if isinstance(each, Trace)]
 
 
 def reason(action: str, line: Any, remedy: str) -> str:
