@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import tinygrad_seq as ts
+from tests.compiler import random_scan
 from tests.compiler.agreement import assert_compiles_alike, leaf
 from tests.compiler.writer import ScaledSine, Squashed
 from tinygrad_seq.compiler.codegen import nest
@@ -165,3 +166,29 @@ def test_residuals_serve_a_loss_on_some_outputs_of_padded_rows_that_mix():
         return ts.grad((ys[0] ** 2).sum(), xs)
 
     np.testing.assert_allclose(gradients(True), gradients(False), atol=1e-12)
+
+
+def test_residuals_serve_a_masked_matmul_whose_operand_is_an_output_transposed():
+    random_scan.check(
+        random_scan.Recipe(
+            seed=2485217,
+            instructions=(
+                15782683,
+                16391842,
+                15840502,
+                4414439,
+                9910399,
+                4692879,
+                12878309,
+                3013411,
+                2514775,
+                9043901,
+                2647366,
+                7905425,
+                2196468,
+            ),
+            precision="float64",
+            options=("odd_strides", "partial_loss"),
+            threads=1,
+        )
+    )

@@ -10,9 +10,11 @@ import math
 from collections import defaultdict
 from collections.abc import Hashable
 
+from tinygrad_seq.ir.custom_gradient import CustomGradient
 from tinygrad_seq.ir.graph import Graph, Step, Value
 from tinygrad_seq.ir.primitives import element_cost
 from tinygrad_seq.ir.scan import Scan
+from tinygrad_seq.ops.products import Matmul
 from tinygrad_seq.transforms.reverse import BackwardStep
 
 # In the units of `Primitive.cost`, for each byte.
@@ -34,6 +36,12 @@ def choose_residuals(step: Step, backward: BackwardStep) -> list[Value]:
             gradients.add(node)
     early = [node for node in graph.nodes if node not in late]
     read = {value for node in late for value in node.inputs} | set(graph.outputs)
+    # For a loss that reads fewer outputs, these rules mask their operands before anything else.
+    for node in made_forward:
+        if isinstance(node.operation, Matmul):
+            read.update(node.inputs)
+        elif isinstance(node.operation, CustomGradient):
+            read.update((node, *node.inputs))
 
     # Cutting source → (value, "made") recomputes the value; ("made") → (value, "had") saves it.
     capacity: dict[Hashable, dict[Hashable, float]] = defaultdict(dict)
