@@ -3,6 +3,7 @@
 course/claims.py holds what the notebooks claim, and course/exercises.py solves each exercise.
 """
 
+import contextlib
 import json
 import os
 import re
@@ -151,16 +152,25 @@ def lab(tmp_path):
             server.terminate()
 
 
-@pytest.mark.browser
-def test_a_student_steps_through_a_picture_in_jupyterlab(lab):
-    from playwright.sync_api import expect, sync_playwright
+@contextlib.contextmanager
+def opened(url, height):
+    """A page in Chromium, which must be tall enough to have every cell in view."""
+    from playwright.sync_api import sync_playwright
 
-    patience = {"timeout": 120_000}
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        page = browser.new_page(viewport={"width": 1400, "height": 9000})  # every cell in view
-        page.goto(lab("1_scalars.ipynb"))
+        page = browser.new_page(viewport={"width": 1400, "height": height})
+        page.goto(url)
+        yield page
+        browser.close()
 
+
+@pytest.mark.browser
+def test_a_student_steps_through_a_picture_in_jupyterlab(lab):
+    from playwright.sync_api import expect
+
+    patience = {"timeout": 120_000}
+    with opened(lab("1_scalars.ipynb"), height=9000) as page:
         # JupyterLab runs no script from a notebook that it did not execute, so the stills show.
         stills = page.locator(".jp-OutputArea img[alt^='The graph of']:visible")
         expect(stills).to_have_count(3, **patience)
@@ -192,13 +202,10 @@ def test_a_student_steps_through_a_picture_in_jupyterlab(lab):
 
 @pytest.mark.browser
 def test_the_equations_are_typeset_and_the_last_link_opens_in_jupyterlab(lab):
-    from playwright.sync_api import expect, sync_playwright
+    from playwright.sync_api import expect
 
     patience = {"timeout": 120_000}
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        page = browser.new_page(viewport={"width": 1400, "height": 12000})  # every cell in view
-        page.goto(lab("7_your_own_cell.ipynb"))
+    with opened(lab("7_your_own_cell.ipynb"), height=12000) as page:
         expect(page.locator(".jp-RenderedLatex mjx-mfrac")).to_be_visible(**patience)
         expect(page.locator("mjx-merror")).to_have_count(0)
 
