@@ -26,7 +26,7 @@ from tests.compiler import random_scan
 from tests.compiler.agreement import assert_agree
 from tests.scan.helpers import assert_close, leaf, normal, with_gradients
 from tinygrad_seq import cells, nn, optim, viz
-from tinygrad_seq.capture import capturing
+from tinygrad_seq.capture import capturing, guards
 from tinygrad_seq.native.cache import clear_caches
 from tinygrad_seq.scan import api, first_steps
 
@@ -37,9 +37,10 @@ settings = types.ModuleType("settings")
 settings.rate = 0.5
 
 
-@pytest.fixture
-def traces(monkeypatch):
-    """Gets an item for each scan that is traced."""
+@pytest.fixture(params=[1, math.inf], ids=["unrolled", "in loops"])
+def traces(monkeypatch, request):
+    """Gets an item for each scan that is traced. The test runs with each form of the guards."""
+    monkeypatch.setattr(guards, "UNROLLED_FROM_CALL", request.param)
     found, capture = [], first_steps.Capture
     monkeypatch.setattr(first_steps, "Capture", lambda *a, **k: found.append(1) or capture(*a, **k))
     return found
@@ -415,6 +416,50 @@ def test_a_method_added_to_tensors_is_followed(traces, monkeypatch):
     assert is_reused(lambda: layer(XS), traces)
     global_scale(None, monkeypatch)
     assert_like_the_loop(layer)
+
+
+def test_a_method_that_comes_to_hide_an_inherited_one(traces):
+    class Parent:
+        def rate(self):
+            return 0.5
+
+    class Child(Parent):
+        pass
+
+    child = Child()
+
+    def run(compile=True):
+        return ts.scan(lambda x, h: (h, x + child.rate() * h), XS, XS[0], compile=compile)
+
+    assert is_reused(run, traces)
+    for count in range(1100):  # after so many changes, Python may stop numbering a class
+        Child.unnamed = count
+        assert hasattr(Child, "rate")
+        if count in (0, 1099):
+            traces.clear()
+            run()
+            assert not traces
+    Child.rate = lambda self: 2.0
+    assert_close(run(), run(False))
+
+
+def test_an_object_that_died_is_not_taken_for_none(traces):
+    layer = layer_of(lambda c, h: h if c.config is None else c.config.rate * h)
+    assert is_reused(lambda: layer(XS), traces)
+    layer.cell.config = None
+    assert_like_the_loop(layer)
+
+
+def test_names_are_never_read_as_code(traces):
+    name = "{0}'\"{each}\nraise"
+    options = types.SimpleNamespace(**{name: 0.5})
+
+    def run(compile=True):
+        return ts.scan(lambda x, h: (h, x + getattr(options, name) * h), XS, XS[0], compile=compile)
+
+    assert is_reused(run, traces)
+    setattr(options, name, 2.0)
+    assert_close(run(), run(False))
 
 
 def test_the_arguments_of_a_partial(traces):

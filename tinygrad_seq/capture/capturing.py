@@ -143,7 +143,7 @@ class Capture:
         constants = self._constants(traced)
         leaves = [self.trace.leaves[each] for each in traced.prologue.inputs]
         known = self.positions | {c.node: n for n, c in enumerate(constants, len(self.positions))}
-        guards = Guards(self.walk.reads, self.walk.objects, self.walk.alike)
+        guards = Guards(self.walk, self.walk.alike)
         arrays = [(each.array, each.name) for each in constants]
         positions = [known[each.variable()] for each in leaves]
         key = _key(self.walk.objects[0], kind_of_call)

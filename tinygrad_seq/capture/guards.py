@@ -1,75 +1,25 @@
 """Checking quickly that a function would find what it found before.
 
-Guards are a list of reads. Each takes an object that an earlier read gave, starting from the
-function, and gives some more. They hold if the objects are like those of the first time. So they
-also hold for a closure that is made afresh, and they keep none of the user's objects alive.
+Guards repeat the reads of a snapshot, and hold if the objects are like those of the first time. So
+they also hold for a closure that is made afresh, and they keep none of the user's objects alive.
 """
 
 from __future__ import annotations
 
-import bisect
 import weakref
-from collections.abc import Callable, Iterable, Sequence
-from itertools import repeat
+from collections.abc import Callable, Iterator, Sequence
 from operator import itemgetter
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 from tinygrad_seq.autograd.tensor import Tensor
 from tinygrad_seq.capture.allowlist import CONSTANTS
+from tinygrad_seq.capture.snapshot import Snapshot
+
+# Guards become one function without loops once they have held so often, if they are not too many.
+UNROLLED_FROM_CALL, UNROLLED_UP_TO = 16, 2000
 
 _NO_NODE = SimpleNamespace(requires_grad=False, name=None)
-
-
-class Read(NamedTuple):
-    owner: int  # its position among the objects
-    read: Callable[[Any], Iterable[Any]]
-
-
-class Snapshot:
-    """Some reads, and the objects that they gave. An object is known by its position."""
-
-    def __init__(self, root: Any) -> None:
-        self.objects, self.reads = [root], list[Read]()
-        self.labels = [""]  # for each object, the name by which code gets it, if there is one
-        self._starts: list[int] = []  # for each read, the position of its first object
-
-    def read(self, owner: int, read: Callable[[Any], Any], labels: Iterable[str] = ()) -> int:
-        """Add the objects that `read` gives, and return the position of the first."""
-        self.objects += (found := list(read(self.objects[owner])))
-        self._starts.append(first := len(self.labels))
-        self.reads.append(Read(owner, read))
-        self.labels += labels or repeat("", len(found))
-        return first
-
-    def owner(self, position: int) -> int:
-        """The position of the object that another was read from."""
-        return self.reads[bisect.bisect(self._starts, position) - 1].owner
-
-    def change(self) -> tuple[str, str] | None:
-        """What has changed since, in words and by name; or None."""
-        ends = [*self._starts[1:], len(self.objects)]
-        for (owner, read), start, end in zip(self.reads, self._starts, ends):
-            try:
-                now = list(read(self.objects[owner]))
-            except (KeyError, RuntimeError):  # it was deleted, or is being changed
-                return self._described(owner, "")
-            for position, each in zip(range(start, end), now):
-                before = self.objects[position]
-                is_constant = type(each) is type(before) and type(each) in CONSTANTS
-                if each is not before and not (is_constant and repr(each) == repr(before)):
-                    return self._described(owner, self.labels[position])
-            if len(now) > end - start:
-                return self._described(owner, now[-1])
-        return None
-
-    def _described(self, owner: int, name: str) -> tuple[str, str]:
-        if name:
-            return f"`{name}`", name
-        kind = type(self.objects[owner]).__name__.replace("ndarray", "NumPy array")
-        while owner and not self.labels[owner]:
-            owner = self.owner(owner)
-        return f"a {kind}", self.labels[owner]
 
 
 def kinds(tensors: Sequence[Any], sequences: int = 0) -> list[Any]:
@@ -79,7 +29,8 @@ def kinds(tensors: Sequence[Any], sequences: int = 0) -> list[Any]:
     """
     found: list[Any] = []
     for each in tensors:
-        array, node, shape = each.array, each.node or _NO_NODE, each.array.shape
+        array, node = each.array, each.node or _NO_NODE
+        shape = array.shape
         if sequences:
             shape, sequences = shape[1:], sequences - 1
         found += type(each), shape, array.dtype, node.requires_grad, node.name
@@ -104,8 +55,9 @@ class Guards:
     has died, and that ends the guards.
     """
 
-    def __init__(self, reads: list[Read], objects: list[Any], alike: set[int]) -> None:
-        self.reads, self.count = reads, len(objects)
+    def __init__(self, snapshot: Snapshot, alike: set[int]) -> None:
+        objects = snapshot.objects
+        self.reads, self.given, self.count = snapshot.reads, snapshot.given(), len(objects)
         equal = [n for n, each in enumerate(objects) if is_compared_by_value(each)]
         typed = sorted(alike.union(equal))
         same = sorted(set(range(self.count)).difference(typed))
@@ -123,17 +75,21 @@ class Guards:
         identical = [*self.same(objects), *map(type, self.typed(objects))]
         self.ids = list(map(id, identical))
         self.dead: list[Any] = []
-        self._kept = [
-            weakref.ref(each, self.dead.append) if type(each).__weakrefoffset__ else each
-            for each in dict(zip(self.ids, identical)).values()
-        ]
+        self._weak: dict[int, Any] = {}
+        self._strong: dict[int, Any] = {}
+        for key, each in dict(zip(self.ids, identical)).items():
+            if type(each).__weakrefoffset__:
+                self._weak[key] = weakref.ref(each, self.dead.append)
+            else:
+                self._strong[key] = each
+        self._held = 0
 
     def reached(self, root: Any) -> Sequence[Tensor] | None:
         """The tensors that `root` leads to, or None if the guards fail."""
         objects = [root]
         try:
             for owner, read in self.reads:
-                objects += read(objects[owner])
+                objects += read.function(objects[owner])
         except Exception:  # something is gone, or of another class
             return None
         if len(objects) != self.count or self.dead:
@@ -141,10 +97,50 @@ class Guards:
         if [*map(id, self.same(objects)), *map(id, map(type, self.typed(objects)))] != self.ids:
             return None
         tensors = self.tensors(objects)
-        holds = (
+        if not (
             self.equal(objects) == self.values
             and list(map(id, self.twins(objects))) == list(map(id, self.firsts(objects)))
-            and len(set(map(id, tensors))) == len(tensors)
-            and kinds(tensors) == self.kinds
-        )
-        return tensors if holds else None
+            and _are_like(tensors, self.kinds)
+        ):
+            return None
+        self._held += 1
+        if self._held >= UNROLLED_FROM_CALL and self.count <= UNROLLED_UP_TO:
+            self.reached = self._unrolled()  # type: ignore[method-assign]
+        return tensors
+
+    def _unrolled(self) -> Any:
+        """`reached`, with a variable for each object, and a line for each read and each test."""
+        known: dict[str, Any] = {}
+
+        def name(value: Any) -> str:
+            known[key := f"known{len(known)}"] = value
+            return key
+
+        objects = [f"object{n}" for n in range(self.count)]
+        lines = []
+        for (owner, read), given in zip(self.reads, self.given):
+            expression = read.expression.format(*map(name, read.values), each=objects[owner])
+            lines.append(f"[{', '.join(objects[n] for n in given)}] = {expression}")
+        lines += [f"if {failure}: return None" for failure in self._failures(objects, name)]
+        lines.append(f"tensors = [{', '.join(self.tensors(objects))}]")
+        lines.append(f"if {name(_are_like)}(tensors, {name(self.kinds)}): return tensors")
+        body = "".join(f"\n  {line}" for line in lines)
+        exec(f"def reached(object0):\n try:{body}\n except Exception: return None", known)
+        return known.pop("reached")
+
+    def _failures(self, objects: list[str], name: Callable[[Any], str]) -> Iterator[str]:
+        identical = [*self.same(objects), *[f"type({each})" for each in self.typed(objects)]]
+        for each, key in zip(identical, self.ids):
+            expected = (
+                f"{name(self._weak[key])}()" if key in self._weak else name(self._strong[key])
+            )
+            yield f"{each} is not {expected}"
+        yield name(self.dead)  # last, since a dead reference gives None
+        for each, value in zip(self.equal(objects), map(name, self.values)):
+            yield f"{each} is not {value} and {each} != {value}"
+        for twin, first in zip(self.twins(objects), self.firsts(objects)):
+            yield f"{twin} is not {first}"
+
+
+def _are_like(tensors: Sequence[Tensor], expected: list[Any]) -> bool:
+    return kinds(tensors) == expected and len(set(map(id, tensors))) == len(tensors)

@@ -9,7 +9,6 @@ hangs on a cell is thus never looked at, unless the step mentions it. The walk o
 from __future__ import annotations
 
 import builtins
-import functools
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -23,7 +22,6 @@ from tinygrad_seq.autograd.tensor import Tensor
 from tinygrad_seq.capture.allowlist import CONSTANTS, Trust, is_routine, open_bases, trust_in
 from tinygrad_seq.capture.bytecode import Names, Site, names_in
 from tinygrad_seq.capture.doubts import Doubt, Suspect, an_object_of, hidden_state, located
-from tinygrad_seq.capture.guards import Snapshot
 from tinygrad_seq.capture.layouts import CONTENTS, MUTABLE, attributes_of, layout_of
 from tinygrad_seq.capture.names import (
     CONSTRUCTORS,
@@ -34,11 +32,14 @@ from tinygrad_seq.capture.names import (
     effect_of,
     layer_names,
 )
+from tinygrad_seq.capture.snapshot import Read, Snapshot
+from tinygrad_seq.capture.versions import skipped_while_unchanged
 
 MAX_OBJECTS = 1_000_000
 _MISSING = object()
 _PACKAGE = sys.modules[__name__.partition(".")[0]]
 _GIVING_ALL = REFLECTING | LISTING
+_CODE = Read("{each}.__code__, {each}.__name__, {each}.__defaults__, {each}.__kwdefaults__")
 
 Members = Callable[[Any], Mapping[str, Any]]  # an object's attributes, or a function's globals
 
@@ -107,7 +108,10 @@ class Walk(Snapshot):
             self._visit(done)
             done += 1
         for namespace in self._namespaces:
-            self.read(namespace.owner, self._additions(namespace))
+            read = self._additions(namespace)
+            if issubclass(type(owner := self.objects[namespace.owner]), type):
+                read = skipped_while_unchanged(owner, read)
+            self.read(namespace.owner, read)
 
     def _visit(self, position: int) -> None:
         each = self.objects[position]
@@ -155,14 +159,14 @@ class Walk(Snapshot):
         if layout.is_hidden:
             self.alike.add(position)
             if kind.__hash__ not in (None, object.__hash__):  # a value, such as a path or a date
-                self.read(position, lambda each: (hash(each),))
+                self.read(position, Read("hash({each}),"))
             return
         if layout.contents or not kind.__weakrefoffset__ or trust_in(kind) is Trust.PURE:
             self.alike.add(position)
         else:  # pictures name a module by its instance, so another like it will not do
-            self._skipped.add(self.read(position, lambda each: (type(each),)))
+            self._skipped.add(self.read(position, Read("type({each}),")))
         if layout.contents:
-            self.read(position, layout.contents)
+            self.read(position, Read.by(layout.contents))
         if kind is classmethod:
             self.names.update(CONSTRUCTORS)
         if layout.slots or (kind.__dictoffset__ and kind not in CONTENTS):
@@ -182,14 +186,13 @@ class Walk(Snapshot):
     def _position_of(self, each: Any) -> int:
         """Add a class or a module that no read leads to."""
         if id(each) not in self._given:
-            reference = weakref.ref(each)
-            self._given[id(each)] = self.read(0, lambda root: (reference(),))
+            self._given[id(each)] = self.read(0, Read("{0}(),", weakref.ref(each)))
             self._skipped.add(self._given[id(each)])
         return self._given[id(each)]
 
     def _logger(self, position: int) -> None:
         """A message at a level that is switched off does no harm."""
-        self.read(position, lambda logger: map(logger.isEnabledFor, range(10, 60, 10)))
+        self.read(position, Read("map({each}.isEnabledFor, range(10, 60, 10))"))
         sites = names_in(sys.modules["logging"].Logger._log.__code__).sites["handle"]
         self.doubts.append(Doubt("logging", sites))
 
@@ -202,8 +205,8 @@ class Walk(Snapshot):
         if trust is not Trust.USER and not code.co_freevars:
             return
         self.alike.add(position)
-        self.read(position, attrgetter("__code__", "__name__", "__defaults__", "__kwdefaults__"))
-        first = self.read(position, _closure, code.co_freevars) if code.co_freevars else 0
+        self.read(position, _CODE)
+        first = self.read(position, _closure(function), code.co_freevars) if code.co_freevars else 0
         starts = {("variable", name): n for n, name in enumerate(code.co_freevars, first)}
         self._skipped.add(starts.get(("variable", "__class__"), -1))  # it only serves `super()`
         if trust is Trust.USER:
@@ -225,7 +228,7 @@ class Walk(Snapshot):
         named, paths = set(names.attributes), dict[int, list[list[str]]]()
         for place, name, *rest in names.paths:
             if place == "import":
-                self.read(0, functools.partial(_imported, name), [name])
+                self.read(0, Read("{0}({1}),", _imported, name), [name])
             elif (place, name) in starts:
                 paths.setdefault(starts[place, name], []).append(rest)
             else:
@@ -266,12 +269,13 @@ class Walk(Snapshot):
     # Attributes
 
     def _look_up(self, owner: int, members: Members, names: list[str]) -> int:
-        if len(names) == 1:  # this way and the next are quicker than the last
-            return self.read(owner, lambda each: (members(each).get(names[0], _MISSING),), names)
-        if members(self.objects[owner]).keys() >= set(names):
-            get = itemgetter(*names)
-            return self.read(owner, lambda each: get(members(each)), names)
-        return self.read(owner, lambda each: map(members(each).get, names, repeat(_MISSING)), names)
+        if not members(self.objects[owner]).keys() >= set(names):
+            read = Read("map({0}({each}).get, {1}, {2})", members, names, repeat(_MISSING))
+        elif len(names) == 1:  # this way and the next are quicker
+            read = Read("{0}({each}).get({1}, {2}),", members, names[0], _MISSING)
+        else:
+            read = Read("{1}({0}({each}))", members, itemgetter(*names))
+        return self.read(owner, read, names)
 
     def _follow_names(self) -> bool:
         """Read the attributes that have been named since. Return whether there were any."""
@@ -310,17 +314,16 @@ class Walk(Snapshot):
             self._layer(function)
         return function.__globals__["__name__"].startswith("tinygrad_seq.")
 
-    def _additions(self, namespace: _Namespace) -> Callable[[Any], Any]:
+    def _additions(self, namespace: _Namespace) -> Read:
         """A read that gives nothing, until an attribute appears that the code might find."""
         owner, members, read, is_users, unread_methods = namespace
         if not is_users and isinstance(self.objects[owner], type):
             now = vars(self.objects[owner]).values()
             before = list(now)
-            return lambda kind: () if list(now) == before else (kind.__name__,)
+            return Read.by(lambda kind: () if list(now) == before else (kind.__name__,))
         if unread_methods & self.names or (self._reflects and is_users):
-            return lambda each: [n for n in members(each).keys() - read if n[:2] != "__"]
-        absent = self.names - read
-        return lambda each: absent.intersection(members(each))
+            return Read.by(lambda each: [n for n in members(each).keys() - read if n[:2] != "__"])
+        return Read("{0}.intersection({1}({each}))", self.names - read, members)
 
 
 def _is_loaded_lazily(module: ModuleType, name: str) -> bool:
@@ -330,11 +333,19 @@ def _is_loaded_lazily(module: ModuleType, name: str) -> bool:
     return hasattr(module, name) and not hidden_state(getattr(module, name))
 
 
-def _imported(name: str, root: Any) -> tuple[ModuleType]:
-    return (sys.modules.get(name, sys),)  # one that is not loaded yet is in doubt, as `sys` is
+def _imported(name: str) -> ModuleType:
+    return sys.modules.get(name, sys)  # one that is not loaded yet is in doubt, as `sys` is
 
 
-def _closure(function: FunctionType) -> Iterator[Any]:
+def _closure(function: FunctionType) -> Read:
+    variables = list(_variables(function))
+    if any(each is _MISSING for each in variables):
+        return Read.by(_variables)
+    cells = [f"{{each}}.__closure__[{n}].cell_contents," for n in range(len(variables))]
+    return Read(" ".join(cells))
+
+
+def _variables(function: FunctionType) -> Iterator[Any]:
     for cell in function.__closure__ or ():
         try:
             yield cell.cell_contents
