@@ -16,7 +16,7 @@ from unittest import mock
 
 import numpy as np
 
-from tinygrad_seq.compiler.runtime import fused, program
+from tinygrad_seq.compiler.runtime import fused, launch_list, program
 from tinygrad_seq.native import large_matmul, memory
 from tinygrad_seq.native.jit import MachineCode, keep_forever
 
@@ -196,6 +196,7 @@ def guarded(side):
         with (
             mock.patch.object(memory, "Lease", _ExactLease),
             mock.patch.object(memory, "aligned", np.empty),
+            mock.patch.object(launch_list, "SMALL_SCRATCH", -1),
             mock.patch.object(program, "array", SimpleNamespace(array=_Table)),
             mock.patch.object(fused, "array", SimpleNamespace(array=_Table)),
             mock.patch.object(large_matmul, "array", SimpleNamespace(array=_Table)),

@@ -11,7 +11,7 @@ import ctypes
 import functools
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -25,15 +25,18 @@ _MARK_BIT, _OFFSET_BITS = 62, 40
 _COPY_LOOPS = 3
 
 
-class Call(NamedTuple):
-    """The start of the table that `run` takes. The address of each array follows."""
+def _contents(code: Function, python_object: Register, word: int) -> Register:
+    """The address of an array's elements (word 0 after the header), or of a list's items (word 1).
 
-    launches: Any  # for each: its entry, whether it may fail, its number of words, and those
-    count: Any
-    table: Any  # room for the longest launch's words
-    failed_launch: Any  # set by `run`: 1 + the number of a launch that failed,
-    failed_check: Any  # and the first two words of its table
-    failed_index: Any
+    Both are part of the C interface, and reading them costs far less than asking from Python.
+    """
+    return code.word(python_object + object.__basicsize__, word, POINTER)
+
+
+class Failure(ctypes.Structure):
+    """What `run` leaves at the start of the scratch. `check` is 0 unless a launch failed."""
+
+    _fields_ = [(name, ctypes.c_int64) for name in ("check", "index", "launch")]
 
 
 def reference(array: int, offset: int) -> int:
@@ -51,26 +54,32 @@ def address_of(entry: Any) -> int:
 
 
 def _emit_run(code: Function) -> None:
-    arguments, mailboxes = code.parameters
-    given = Call(*[code.word(arguments, n) for n in range(len(Call._fields))])
-    launch, done = Variable(code.word(arguments, 0, POINTER)), Variable(code.integer(0))
-    table = code.word(arguments, Call._fields.index("table"), POINTER)
-    with code.while_(lambda: done.value < given.count):
-        done.value += 1
+    """Array 0 is the scratch, and the others are the items of the Python list `frame`.
+
+    `launches` has their count, and for each its entry, whether it may fail, its number of words,
+    and those. The scratch starts with room for the longest launch's words.
+    """
+    launches, scratch, frame, mailboxes = code.parameters
+    count, arrays = code.word(launches, 0), _contents(code, frame, 1)
+    launch, done = Variable(launches + 8), Variable(code.integer(0))
+    with code.while_(lambda: done.value < count):
         words = code.word(launch.value, 2)
         with code.loop(0, words) as n:
-            word = Variable(code.word(launch.value, n + 3))
-            with code.when(word.value >> _MARK_BIT == 1):
-                array = (word.value - (1 << _MARK_BIT)) >> _OFFSET_BITS
-                offset = word.value & ((1 << _OFFSET_BITS) - 1)
-                word.value = code.word(arguments, array + len(Call._fields)) + offset
-            code.store(word.value, table + n * 8)
-        code.call(code.word(launch.value, 0, POINTER), [table, mailboxes])
-        with code.when((code.word(launch.value, 1) != 0) & (code.word(table, 0) != 0)):
-            failure = arguments + 8 * Call._fields.index("failed_launch")
-            code.store(done.value, failure)
-            code.copy_bytes(failure + 8, table, 16)
-            done.value = given.count
+            code.store(word := code.word(launch.value, n + 3), scratch + n * 8)
+            with code.when(word >> _MARK_BIT == 1):
+                array, start = (word - (1 << _MARK_BIT)) >> _OFFSET_BITS, Variable(scratch)
+                with code.when(array != 0):
+                    start.value = _contents(code, code.word(arrays, array - 1, POINTER), 0)
+                code.store(start.value + (word & ((1 << _OFFSET_BITS) - 1)), scratch + n * 8)
+        code.call(code.word(launch.value, 0, POINTER), [scratch, mailboxes])
+        # A launch that may fail reports in the first two words of its table.
+        has_failed = (code.word(launch.value, 1) != 0) & (code.word(scratch, 0) != 0)
+        with code.when(has_failed):
+            code.store(done.value, scratch + Failure.launch.offset)
+            done.value = count
+        with code.when(~has_failed):
+            code.store(code.integer(0), scratch + Failure.check.offset)
+        done.value += 1
         launch.value += (words + 3) * 8
 
 
@@ -122,7 +131,7 @@ def copy_tables(
 def emit_launches(target: Target) -> Module:
     """`run` makes a list of launches. Among those may be `copy` and `clear`."""
     module = Module(target)
-    _emit_run(module.function("run", POINTER, POINTER))
+    _emit_run(module.function("run", *[POINTER] * 4))
     _emit_copy(module.function("copy", POINTER, POINTER))
     code = module.function("clear", POINTER, POINTER)
     code.clear_bytes(code.word(code.parameters[0], 0, POINTER), code.word(code.parameters[0], 1))
@@ -135,6 +144,7 @@ def _machine_code() -> MachineCode:
 
 
 @functools.cache
-def entry(name: str) -> Callable[..., None]:
+def entry(name: str, arguments: int = 2) -> Callable[..., None]:
     """One of the functions of `emit_launches`, compiled on first use."""
-    return _machine_code().function(name, 2)
+    signature = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * arguments)  # quicker than integers
+    return signature(_machine_code().address(name))

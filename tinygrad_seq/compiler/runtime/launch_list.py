@@ -1,27 +1,27 @@
 """Running what a `Recorder` wrote down.
 
 The arrays of one call form its frame. They are numbered in the order in which they appear: the
-inputs, and then whatever each step allocates or returns.
+inputs, and then whatever each step allocates or returns. All are contiguous.
 """
 
 from __future__ import annotations
 
-import array
-import struct
+import functools
 from collections.abc import Callable, Iterable, Sequence
-from ctypes import addressof
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy import ndarray
 
 from tinygrad_seq.autograd.operation import Shape
 from tinygrad_seq.native import launches, memory, threads
 from tinygrad_seq.native.lock import compiling
 
-_FAILED_LAUNCH = launches.Call._fields.index("failed_launch")
+# Lists that need no more scratch than this hand theirs on, which is quicker than the pool.
+SMALL_SCRATCH = 1 << 18
+_idle_scratch: list[memory.Lease] = []
 
-
-Frame = tuple[list[Any], list[int]]  # the arrays, and their addresses
+Frame = list[Any]
 Part = Any  # the number of an array in the frame, or a function that makes a view of one
 
 
@@ -38,21 +38,23 @@ class NativeStep:
         """Each of `tables` is an entry, its checks and its words. `arrays` counts the frame's."""
         self.allocations, self.threads = allocations, threads
         self.checks = [checks for _, checks, _ in tables]
+        self.may_fail = any(self.checks)
         flat = [w for entry, checks, own in tables for w in (entry, bool(checks), len(own), *own)]
-        self.words = np.array(flat, np.int64)
-        self.start = memory.address(self.words), len(tables)
-        self.pack = struct.Struct(f"{len(launches.Call._fields) + 1 + arrays}q").pack
-        self.entry = launches.entry("run")
+        self.words = np.array([len(tables), *flat], np.int64)
+        self.start = memory.address(self.words)
+        self.entry = launches.entry("run", 4)
 
-    def run(self, arrays: list[Any], addresses: list[int], scratch: int) -> None:
+    def run(self, frame: Frame, scratch: int) -> None:
         for allocate, shape, dtype in self.allocations:
-            arrays.append(made := allocate(shape, dtype))
-            addresses.append(addressof(memory.as_bytes(made)))
-        table = array.array("q", self.pack(*self.start, scratch, 0, 0, 0, scratch, *addresses))
-        threads.call(self.entry, table.buffer_info()[0], self.threads)
-        if table[_FAILED_LAUNCH]:
-            launch, check, index = table[_FAILED_LAUNCH : _FAILED_LAUNCH + 3]
-            raise self.checks[launch - 1][check - 1].error(index)
+            frame.append(allocate(shape, dtype))
+        if self.threads == 1:
+            self.entry(self.start, scratch, id(frame), 0)
+        else:
+            threads.call(
+                functools.partial(self.entry, self.start, scratch), id(frame), self.threads
+            )
+        if self.may_fail and (failure := launches.Failure.from_address(scratch)).check:
+            raise self.checks[failure.launch][failure.check - 1].error(failure.index)
 
 
 class HostStep(NamedTuple):
@@ -62,13 +64,11 @@ class HostStep(NamedTuple):
     function: Callable[..., list[Any]]
     inputs: list[Part]
 
-    def run(self, arrays: list[Any], addresses: list[int], scratch: int) -> None:
+    def run(self, frame: Frame, scratch: int) -> None:
         *results, other = self.function(
-            *[arrays[n] if type(n) is int else n(arrays) for n in self.inputs]
+            *[frame[n] if type(n) is int else n(frame) for n in self.inputs]
         )
-        results, starts = memory.with_addresses(results)
-        arrays += *results, other
-        addresses += *starts, 0
+        frame += *map(memory.contiguous, results), other
 
 
 class LaunchList(NamedTuple):
@@ -78,20 +78,31 @@ class LaunchList(NamedTuple):
     finished: list[int]  # the arrays that backward does not need
     kept_alive: list[Any]  # the code and the constants that the launches point to
 
-    def run(self, inputs: Iterable[Any], earlier: Frame | None = None) -> tuple[list[Any], Frame]:
+    def run(self, inputs: Iterable[Any], earlier: Sequence[Any] = ()) -> tuple[list[Any], Frame]:
         """The outputs, and the frame from which backward goes on."""
-        arrays, addresses = memory.with_addresses(inputs)
-        if earlier is not None:
-            arrays, addresses = earlier[0] + arrays, earlier[1] + addresses
-        scratch = memory.Lease(self.scratch)
-        for step in self.steps:
-            step.run(arrays, addresses, scratch.address)
+        steps, size, parts, finished, _ = self
+        frame = [*earlier]
+        for each in inputs:
+            if type(each) is not ndarray:
+                each = np.array(each, order="C")
+            elif not each.flags.c_contiguous:
+                each = memory.contiguous(each)
+            frame.append(each)
+        is_small = size <= SMALL_SCRATCH
+        try:
+            scratch = _idle_scratch.pop() if is_small else memory.Lease(size)
+        except IndexError:
+            scratch = memory.Lease(SMALL_SCRATCH)
+        for step in steps:
+            step.run(frame, scratch.address)
+        if is_small:
+            _idle_scratch.append(scratch)
         outputs = []
-        for part in self.outputs:
-            outputs.append(arrays[part] if type(part) is int else part(arrays))
-        for number in self.finished:
-            arrays[number] = None
-        return outputs, (arrays, addresses)
+        for part in parts:
+            outputs.append(frame[part] if type(part) is int else part(frame))
+        for number in finished:
+            frame[number] = None
+        return outputs, frame
 
 
 class Replay:
