@@ -10,6 +10,8 @@ in bytes.
 
 from __future__ import annotations
 
+import functools
+import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +25,7 @@ TILE_ROWS = 6
 DEPTH_BLOCK = 512  # so that a panel stays in the second-level cache
 ROW_BLOCK = 192  # and these rows of the left matrix with it
 UNPACKED_DEPTH_BLOCK = 96  # a panel whose rows lie apart must stay in the first-level cache
+_NEAR_STRIP, _FAR_STRIP = 1 << 14, 1 << 17  # bytes, for the first-level cache and the second
 _CHAINS = 8  # independent sums that it takes to hide the latency of multiply-add
 
 
@@ -37,7 +40,7 @@ class Multiplication(NamedTuple):
     left_column: Any
     right_row: Any
     right_panel: Any
-    addend_row: Any
+    addend_row: Any  # 0 if the addend is null
     out_row: Any
     rows: Any
     depth: Any
@@ -77,6 +80,11 @@ def panel_bytes(target: Target) -> int:
     return tile_vectors(target) * target.vector_bytes
 
 
+def _streams(target: Target) -> bool:
+    """Whether the second-level cache keeps up with a tile: it does at one line for each step."""
+    return panel_bytes(target) <= ALIGNMENT
+
+
 def panels(target: Target, dtype: np.dtype, depth: int, columns: int) -> Panels:
     """How `pack` lays out a (depth, columns) matrix."""
     width = -(-columns // target.lanes(dtype)) * target.vector_bytes
@@ -89,14 +97,27 @@ def task_name(task: str, dtype: np.dtype) -> str:
     return f"{task}_{dtype.name}"
 
 
+def _widths(target: Target, rows: int) -> list[int]:
+    """The tiles of so many rows, in vectors. Few rows take several panels, to have enough sums."""
+    widths = list(range(1, tile_vectors(target) + 1))
+    while rows * widths[-1] < _CHAINS:
+        widths.append(2 * widths[-1])
+    return widths
+
+
 def emit_matmul(target: Target, dtype: np.dtype) -> Module:
     """A module with `multiply`, `pack`, and a tile for each size up to the largest."""
     module = Module(target)
     vector = Type.of(dtype, target.lanes(dtype))
-    shapes = [(r + 1, v + 1) for r in range(TILE_ROWS) for v in range(tile_vectors(target))]
-    tiles = [_emit_tile(module, vector, rows, vectors) for rows, vectors in shapes]
-    entries = ", ".join(f"ptr @{tile.name}" for tile in tiles)
-    module.declarations["tiles"] = f"@tiles = internal constant [{len(tiles)} x ptr] [{entries}]"
+    entries = []
+    for rows in range(1, TILE_ROWS + 1):
+        tiles = {width: _emit_tile(module, vector, rows, width) for width in _widths(target, rows)}
+        for vectors in range(1, _CHAINS + 1):
+            entries.append(f"ptr @{tiles[max(n for n in tiles if n <= vectors)].name}")
+    table = f"[{len(entries)} x ptr] [{', '.join(entries)}]"
+    zeros = f"[{_CHAINS * target.vector_bytes} x i8] zeroinitializer"
+    module.declarations["zeros"] = f"@zeros = internal constant {zeros}"
+    module.declarations["tiles"] = f"@tiles = internal constant {table}"
     _emit_multiply(module, task_name("multiply", dtype), vector)
     _emit_pack(module, task_name("pack", dtype), vector)
     return module
@@ -109,51 +130,114 @@ def _read(code: Function, kind: Any, pointers: int) -> Any:
     return kind(*[code.word(table, n, POINTER if n < pointers else INT) for n in range(count)])
 
 
-def _emit_tile(module: Module, vector: Type, rows: int, vectors: int) -> Function:
-    code = module.function(f"tile_{rows}_by_{vectors}", *[POINTER] * 6, INT, INT)
-    _, left, right, upcoming, addend, out, depth, last_lanes = code.parameters
-    given = _read(code, Multiplication, 4)
-    size = module.target.vector_bytes
-    places = [(row, column) for row in range(rows) for column in range(vectors)]
+class _Strip(NamedTuple):
+    """The arguments of a tile, which moves along some columns. It has the strides in `table`."""
 
+    table: Any
+    left: Any
+    right: Any
+    addend: Any
+    out: Any
+    addend_row: Any
+    depth: Any
+    columns: Any
+    ahead: Any  # from the right matrix, to what should be fetched meanwhile
+
+
+def _call_tile(code: Function, rows: Any, strip: _Strip, lanes: int) -> None:
+    """Call the widest tile that the columns fill."""
+    index = (rows - 1) * _CHAINS + ((strip.columns - 1) >> lanes.bit_length() - 1).at_most(
+        _CHAINS - 1
+    )
+    code.call(code.word(Register(code, POINTER, "@tiles"), index, POINTER), strip)
+
+
+def _emit_tile(module: Module, vector: Type, rows: int, vectors: int) -> Function:
+    code = module.function(f"tile_{rows}_by_{vectors}", *[POINTER] * 5, *[INT] * 4)
+    given = _read(code, Multiplication, 4)
+    per_panel = tile_vectors(module.target)
+    strip = _Strip(*code.parameters)
+    right, done = Variable(strip.right), Variable(code.integer(0))
+
+    def rest() -> _Strip:
+        skipped = done.value * (vector.bits // 8)
+        return strip._replace(
+            right=right.value,
+            addend=(strip.addend == 0).select(strip.addend, strip.addend + skipped),
+            out=strip.out + skipped,
+            columns=strip.columns - done.value,
+        )
+
+    if vectors < per_panel:  # the edge of the matrix
+        _emit_tile_once(code, vector, rows, vectors, given, strip)
+        return code
+    with code.while_(lambda: strip.columns - done.value > (vectors - 1) * vector.lanes):
+        _emit_tile_once(code, vector, rows, vectors, given, rest())
+        right.value += given.right_panel * (vectors // per_panel)
+        done.value += vectors * vector.lanes
+    with code.when(done.value < strip.columns):
+        _call_tile(code, rows, rest(), vector.lanes)
+    return code
+
+
+def _emit_tile_once(
+    code: Function, vector: Type, rows: int, vectors: int, given: Multiplication, strip: _Strip
+) -> None:
+    size, per_panel = code.module.target.vector_bytes, tile_vectors(code.module.target)
+    places = [(row, column) for row in range(rows) for column in range(vectors)]
     # A small tile has too few sums to keep the processor busy, so it splits each one.
-    splits = min(4, -(-_CHAINS // len(places)))
+    splits = min(4, _CHAINS // len(places) or 1)
     sums = [{at: Variable(code.constant(vector, 0)) for at in places} for _ in range(splits)]
-    has_spare_loads = rows > 3  # arithmetic, not loading, sets the pace
-    left_rows = [left + given.left_row * row for row in range(rows)]
+    fetches = rows > 3 and not _streams(code.module.target)  # with fewer, no load is to spare
+    left_rows = [strip.left + given.left_row * row for row in range(rows)]
+    out_rows = [strip.out + given.out_row * row for row in range(rows)]
+    panels = [strip.right + given.right_panel * n for n in range(-(-vectors // per_panel))]
+    upcoming = strip.right + strip.ahead
 
     def accumulate(k: Register, into: dict[tuple[int, int], Variable]) -> None:
-        right_row, left_offset = right + k * given.right_row, k * given.left_column
-        if has_spare_loads:
-            code.prefetch(upcoming + k * given.right_row, level=2)
-        weights = [code.load(vector, right_row + column * size) for column in range(vectors)]
-        for row in range(rows):
-            value = code.load(vector.times(0), left_rows[row] + left_offset).splat(vector.lanes)
-            for column, weight in enumerate(weights):
-                into[row, column].value = value.fma(weight, into[row, column].value)
+        down, along = k * given.right_row, k * given.left_column
+        if fetches:
+            code.prefetch(upcoming + down, level=2)
 
-    for row, column in places if has_spare_loads else ():
-        code.prefetch(out + given.out_row * row + column * size)
-    whole = depth - depth % splits
+        @functools.cache
+        def value(row: int) -> Register:
+            return code.load(vector.times(0), left_rows[row] + along).splat(vector.lanes)
+
+        @functools.cache
+        def weight(column: int) -> Register:
+            return code.load(vector, panels[column // per_panel] + down + column % per_panel * size)
+
+        # The shorter side stays in registers, while the longer one passes by.
+        for row, column in places if rows >= vectors else sorted(places, key=lambda at: at[1]):
+            into[row, column].value = value(row).fma(weight(column), into[row, column].value)
+
+    for start in out_rows if fetches else ():
+        for offset in range(0, vectors * size, ALIGNMENT):
+            code.prefetch(start + offset)
+    whole = strip.depth - strip.depth % splits
     with code.loop(0, whole, splits) as k:
         for split in range(splits):
             accumulate(k + split, sums[split])
     totals = sums[0]
     if splits > 1:
-        with code.loop(whole, depth) as k:
+        with code.loop(whole, strip.depth) as k:
             accumulate(k, totals)
         for at in places:
             totals[at].value = sum((each[at].value for each in sums[1:]), totals[at].value)
 
-    masks = [*[None] * (vectors - 1), code.first_lanes(last_lanes, vector.lanes)]
-    with code.when(addend != 0):
-        for row, column in places:
-            at = addend + given.addend_row * row + column * size
-            totals[row, column].value += code.load(vector, at, masks[column])
-    for row, column in places:
-        total = totals[row, column].value
-        code.store(total, out + given.out_row * row + column * size, masks[column])
-    return code
+    def finish(columns: range, mask: Register | None) -> None:
+        for row, column in itertools.product(range(rows), columns):
+            start = code.load(vector, addend + strip.addend_row * row + column * size, mask)
+            code.store(totals[row, column].value + start, out_rows[row] + column * size, mask)
+
+    addend = (strip.addend == 0).select(Register(code, POINTER, "@zeros"), strip.addend)
+    finish(range(vectors - 1), None)
+    # With AVX2 a mask makes a store many times slower, even if it leaves nothing out.
+    last, lanes = range(vectors - 1, vectors), strip.columns - (vectors - 1) * vector.lanes
+    with code.when(lanes >= vector.lanes):
+        finish(last, None)
+    with code.when(lanes < vector.lanes):
+        finish(last, code.first_lanes(lanes, vector.lanes))
 
 
 def share(
@@ -184,19 +268,22 @@ def _emit_multiply(module: Module, name: str, vector: Type) -> None:
         even.value = (given.depth - 1) // ((given.depth - 1) // given.depth_block + 1) + 1
     depth_block = even.value
 
-    # Past the first block of depth, the addend is the result so far.
-    later = code.table(given._replace(addend_row=given.out_row))
+    # Each tile goes along a strip of panels, which stay in the cache for the tiles below it.
+    count = Variable(given.columns)
+    is_reread = last_row - first_row > TILE_ROWS
+    with code.when(is_reread):
+        is_packed = given.right_panel > given.right_row
+        room = is_packed.select(_FAR_STRIP if _streams(module.target) else _NEAR_STRIP, _NEAR_STRIP)
+        count.value = (room // panel_bytes(module.target) // depth_block).at_least(1)
+    span, ahead = count.value * width, is_reread.select(count.value, 1) * given.right_panel
     with (
         code.loop(0, given.depth, depth_block) as k,
         code.loop(first_row, last_row, ROW_BLOCK) as block,
-        code.loop(first_column, last_column, width) as column,
+        code.loop(first_column, last_column, span) as column,
     ):
-        depth = (given.depth - k).at_most(depth_block)
-        strides = (k == 0).select(table, later)
+        # Past the first block of depth, the addend is the result so far.
         addends = (k == 0).select(given.addend, given.out)
         addend_row = (k == 0).select(given.addend_row, given.out_row)
-        right = given.right + column // width * given.right_panel + k * given.right_row
-        last = (last_column - column).at_most(width) - 1
         stop = (block + ROW_BLOCK).at_most(last_row)
         row, turn = Variable(block), Variable(code.integer(0))
         with code.while_(lambda: row.value < stop):
@@ -204,15 +291,19 @@ def _emit_multiply(module: Module, name: str, vector: Type) -> None:
             # The last two tiles share their rows evenly: 4 + 4 is faster than 6 + 2.
             height = ((remaining + 1) >> 1).at_most(TILE_ROWS)
             height = (remaining <= TILE_ROWS).select(remaining, height)
-            index = (height - 1) * vectors + last // vector.lanes
-            tile = code.word(Register(code, POINTER, "@tiles"), index, POINTER)
-            left = given.left + at * given.left_row + k * given.left_column
-            addend = (addends == 0).select(addends, addends + at * addend_row + column * item)
-            out = given.out + at * given.out_row + column * item
-            # The tiles of one panel take turns to fetch the cache lines of the next.
-            upcoming = right + given.right_panel + turn.value % panel_bytes(module.target)
-            lanes = last % vector.lanes + 1
-            code.call(tile, [strides, left, right, upcoming, addend, out, depth, lanes])
+            strip = _Strip(
+                table=table,
+                left=given.left + at * given.left_row + k * given.left_column,
+                right=given.right + column // width * given.right_panel + k * given.right_row,
+                addend=(addends == 0).select(addends, addends + at * addend_row + column * item),
+                out=given.out + at * given.out_row + column * item,
+                addend_row=addend_row,
+                depth=(given.depth - k).at_most(depth_block),
+                columns=(last_column - column).at_most(span),
+                # The tiles of one panel take turns to fetch the cache lines of a later one.
+                ahead=ahead + turn.value % panel_bytes(module.target),
+            )
+            _call_tile(code, height, strip, vector.lanes)
             row.value, turn.value = at + height, turn.value + ALIGNMENT
 
 

@@ -11,20 +11,30 @@ from typing import Any
 
 from tinygrad_seq.compiler.loops.kernels import Statement, dependencies, dependents
 from tinygrad_seq.compiler.loops.views import Space, View
+from tinygrad_seq.ir.primitives import element_cost
 
 Nest = list[Statement]
 _MAX_NEST = 200  # statements; LLVM's time grows faster than a block's length
+_SLOW = 10  # cycles for each vector, as `exp` takes
+_FEWEST_VECTORS = 4  # for turns to overlap
+_MOST_PARKED = 2048  # elements between two loops, for the nearest cache
 
 
 def fuse(statements: list[Statement], lanes: int) -> list[Nest]:
     """Group statements into nests. Running the nests in order gives the same result."""
     ordered: list[Any] = [_in_loop_order(statement, lanes) for statement in statements]
     needs: dict[Any, list[Any]] = dependencies(ordered)
+    readers: dict[Any, list[Any]] = dependents(needs)
+    awaited = _awaited(ordered, readers, lanes)
+
+    def passes(writer: Statement, reader: Statement) -> bool:
+        return _passes(writer, reader) and not (writer in awaited and reader.operation)
+
     nests: list[Nest] = []
     home: dict[Statement, int] = {}
     for statement in ordered:
         earliest = max(
-            (home[each] + (not _passes(each, statement)) for each in needs[statement]), default=0
+            (home[each] + (not passes(each, statement)) for each in needs[statement]), default=0
         )
         fitting = (n for n in range(earliest, len(nests)) if _fits(statement, nests[n]))
         home[statement] = next(fitting, len(nests))
@@ -33,17 +43,38 @@ def fuse(statements: list[Statement], lanes: int) -> list[Nest]:
         nests[home[statement]].append(statement)
 
     # That was as early as possible. A value that only one later nest reads is better made there.
-    readers: dict[Any, list[Any]] = dependents(needs)
     for statement in reversed(ordered):
         later = {home[each] for each in readers[statement]}
-        passes = all(_passes(statement, each) for each in readers[statement])
+        may_move = all(passes(statement, each) for each in readers[statement])
         left_behind = sum(home[each] == home[statement] for each in needs[statement])
-        if len(later) == 1 and passes and left_behind <= 1 and _fits(statement, nests[min(later)]):
+        if (
+            len(later) == 1
+            and may_move
+            and left_behind <= 1
+            and _fits(statement, nests[min(later)])
+        ):
             home[statement] = min(later)
     nests = [[] for _ in nests]
     for statement in ordered:
         nests[home[statement]].append(statement)
     return [_with_merged_axes(nest) for nest in nests if nest]
+
+
+def _awaited(statements: list[Any], readers: dict[Any, list[Any]], lanes: int) -> set[Statement]:
+    """The slow statements that much work waits for. That work is better off in a later loop.
+
+    A processor overlaps a loop's turns only as far as it has room for instructions that wait.
+    """
+    waiting: dict[Statement, float] = {}
+    for each in reversed(statements):
+        alike = [r for r in readers[each] if r.operation and r.target.shape == each.target.shape]
+        waiting[each] = min(sum(element_cost(r.operation) + waiting[r] for r in alike), _SLOW)
+    return {
+        each
+        for each in statements
+        if min(element_cost(each.operation), waiting[each]) >= _SLOW
+        and _FEWEST_VECTORS * lanes <= each.target.size <= _MOST_PARKED
+    }
 
 
 def _stands_alone(statement: Statement) -> bool:
