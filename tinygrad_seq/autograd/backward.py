@@ -116,12 +116,15 @@ def propagate(
     try:
         for result, grad in _chain_rule(results, sums, wanted, release):
             if grad is not None and (targets is None or result in targets):
-                found[result] = grad
+                found[result] = grad if partial else plain(grad)
         for variable, grad in sums.items():
-            found[variable] = grad.total() if type(grad) is Terms else grad
+            if type(grad) not in BARE:
+                grad = grad.total() if type(grad) is Terms else grad
+                grad = grad if partial else plain(grad)
+            found[variable] = grad
     finally:
         mode.recording = was_recording
-    return found if partial else {each: plain(grad) for each, grad in found.items()}
+    return found
 
 
 def _between(results: list[Any], targets: Collection[Variable]) -> tuple[list[Any], set[Variable]]:

@@ -20,14 +20,14 @@ from tinygrad_seq.tree import describe, flatten, leaves_like, unflatten
 def backward(y: Tensor, grad: Any, retain_graph: bool, create_graph: bool) -> None:
     """Add the gradient of `y` to the `.grad` of every leaf behind it."""
     report_effect("calls backward", "call it outside, or use ts.value_and_grad")
-    if not y.requires_grad:
+    if (root := y.node) is None or not root.requires_grad:
         raise RuntimeError(
             "backward expected a tensor with a recorded graph, but this one depends on nothing "
             "that needs a gradient. Make an input with requires_grad=True, and compute outside "
             "no_grad."
         )
     found = propagate(
-        [(y.variable(), _seed(y, grad, create_graph))],
+        [(root, _seed(y, grad, create_graph))],
         release=not (retain_graph or create_graph),
         create_graph=create_graph,
     )
@@ -37,6 +37,9 @@ def backward(y: Tensor, grad: Any, retain_graph: bool, create_graph: bool) -> No
             if owner is None or not owner.is_tracked():
                 continue
             before, dtype = owner._grad, owner.array.dtype
+            if before is None and type(gradient) is np.ndarray and gradient.dtype is dtype:
+                owner._grad = wrap(gradient)  # as below, but this is the usual case
+                continue
             if before is not None and create_graph:
                 with override(recording=True):
                     gradient = before + gradient

@@ -168,16 +168,19 @@ def _intercepted(operation: Operation, inputs: Sequence[Tensor]) -> Any:
 def apply_compound(operation: Compound, inputs: Sequence[Tensor]) -> list[Tensor]:
     """Like `apply`, for an operation with several results."""
     mode = thread.mode
-    arrays, variables, wanted = [], [], []
+    arrays, wanted = [], []
+    variables: list[Any] = []
     for tensor in inputs:
         arrays.append(tensor.array)
-        variables.append(variable := tensor.node or tensor.variable())
-        wanted.append(mode.recording and variable.requires_grad)
+        variables.append(variable := tensor.node)
+        wanted.append(variable is not None and mode.recording and variable.requires_grad)
     outs, residuals = _intercepted(operation, inputs) if mode.observers else None, None
     if outs is None:
         outs, residuals = operation.forward(wanted, *arrays)
     results = list(map(wrap, outs))
     if True in wanted:
+        if None in variables:  # constants, which get their variable nodes only now
+            variables = [each or tensor.variable() for each, tensor in zip(variables, inputs)]
         source = mode.source or caller(3)
         node = FunctionNode(operation, variables, arrays, residuals, source, mode.scope)
         for index, is_differentiable in enumerate(operation.differentiable_results(wanted)):
