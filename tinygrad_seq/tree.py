@@ -13,6 +13,8 @@ _NESTING = (tuple, list, dict, type(None))
 
 def flatten(tree: Any) -> tuple[list[Any], Structure]:
     """Return the leaves of `tree`, in order, and a hashable description of the rest."""
+    if not isinstance(tree, _NESTING):
+        return [tree], LEAF
     leaves: list[Any] = []
     return leaves, _collect(tree, leaves, 0)
 
@@ -20,9 +22,6 @@ def flatten(tree: Any) -> tuple[list[Any], Structure]:
 def _collect(tree: Any, leaves: list[Any], depth: int) -> Structure:
     if tree is None:
         return None
-    if not isinstance(tree, (tuple, list, dict)):
-        leaves.append(tree)
-        return LEAF
     if depth == MAX_DEPTH:
         raise ValueError(
             f"values are nested more than {MAX_DEPTH} deep, or contain themselves; flatten them"
@@ -32,7 +31,7 @@ def _collect(tree: Any, leaves: list[Any], depth: int) -> Structure:
     for child in children:
         if isinstance(child, _NESTING):
             parts.append(_collect(child, leaves, depth + 1))
-        else:  # as above, but most are leaves, and a call for each would double the time
+        else:
             leaves.append(child)
             parts.append(LEAF)
     return type(tree), keys, tuple(parts)

@@ -275,7 +275,9 @@ def parameter_dtype(module: Module) -> np.dtype | None:
     for value in module.__dict__.values():
         if type(value) in _PLAIN:
             continue
-        for inner in value.__dict__.values() if isinstance(value, Module) else (value,):
+        if isinstance(value, Parameter):
+            return value.array.dtype
+        for inner in value.__dict__.values() if isinstance(value, Module) else ():
             if isinstance(inner, Parameter):
                 return inner.array.dtype
     return next((parameter.dtype for _, parameter in module.named_parameters()), None)

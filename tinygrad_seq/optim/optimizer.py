@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import chain
+from operator import itemgetter
 from typing import Any, ClassVar
 
 import numpy as np
@@ -16,6 +18,8 @@ from tinygrad_seq.optim.updating import Rule, is_finite, updated
 from tinygrad_seq.saved_state import checked_arrays, require_names
 
 Group = dict[str, Any]
+_PARAMS = itemgetter("params")
+_NO_STATE = {"step": 0}
 
 
 def tensor_list(owner: str, parameters: Any) -> list[Tensor]:
@@ -134,7 +138,7 @@ class Optimizer:
             self._paths.update({tensor: paths[tensor] for tensor in tensors if tensor in paths})
 
     def _parameters(self) -> list[Tensor]:
-        return [parameter for group in self.param_groups for parameter in group["params"]]
+        return [*chain.from_iterable(map(_PARAMS, self.param_groups))]
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Clear every parameter's `.grad`, or else fill those that exist with zeros."""
@@ -196,29 +200,34 @@ class Optimizer:
         self._streaks = streaks
         for parameters, new, step, names in changes:
             for parameter in parameters:
-                # The array is new and ours, so it needs no copy.
-                parameter._renew(next(new).astype(parameter.array.dtype, copy=False), True)
+                array, dtype = next(new), parameter.array.dtype  # new and ours, so it needs no copy
+                parameter._renew(array if array.dtype is dtype else array.astype(dtype), True)
                 self.state[parameter] = state = {**self.state.get(parameter, {}), "step": step}
-                state.update(zip(names, new))
+                for name in names:
+                    state[name] = next(new)
         return True
 
     def _alike(self, group: Group, names: tuple[str, ...], gradients: dict[Tensor, Any]) -> Any:
         """The parameters that share their scalars and dtype, and the arrays that the rule takes."""
         found: dict[tuple[int, bool, np.dtype], tuple[list[Tensor], list[Any]]] = {}
         for parameter in group["params"]:
-            if parameter in gradients:
-                value, kept = widened(parameter.array), self.state.get(parameter, {"step": 0})
-                own, fresh = [value, widened(gradients[parameter])], False
-                for name in names:
-                    if name in kept:  # the model may have been cast since the last step
-                        own.append(kept[name].astype(value.dtype, copy=False))
-                    else:
-                        own, fresh = [*own, np.zeros_like(value)], True
-                parameters, arrays = found.setdefault(
-                    (kept["step"] + 1, fresh, value.dtype), ([], [])
-                )
-                parameters.append(parameter)
-                arrays += own
+            if parameter not in gradients:
+                continue
+            kept, fresh = self.state.get(parameter, _NO_STATE), False
+            own = [parameter.array, gradients[parameter]]
+            if own[0].itemsize < 4 or own[1].itemsize < 4:
+                own = list(map(widened, own))
+            dtype = own[0].dtype
+            for name in names:
+                if (array := kept.get(name)) is None:
+                    array, fresh = np.zeros_like(own[0]), True
+                # The model may have been cast since the last step.
+                own.append(array if array.dtype is dtype else array.astype(dtype))
+            if (alike := found.get(key := (kept["step"] + 1, fresh, dtype))) is None:
+                found[key] = [parameter], own
+            else:
+                alike[0].append(parameter)
+                alike[1].extend(own)
         return found.items()
 
     def state_dict(self) -> dict[str, Any]:

@@ -143,8 +143,8 @@ def checked(
         )
     x_leaves, x_structure = flatten(xs)
     state_leaves, state_structure = flatten(state)
-    x_leaves = [as_leaf(leaf) for leaf in x_leaves]
-    state_leaves = [twin(as_leaf(leaf)) for leaf in state_leaves]
+    x_leaves = list(map(as_leaf, x_leaves))
+    state_leaves = list(map(twin, map(as_leaf, state_leaves)))
     length = _length(x_leaves, steps)
     flat = FlatStep(step, x_structure, state_structure, until)
     scan = Call(
@@ -172,6 +172,8 @@ def checked(
 
 
 def _length(xs: list[Tensor], steps: int | None) -> int:
+    if len(xs) == 1 and steps is None and (shape := xs[0].array.shape):  # the usual case
+        return shape[0]
     sizes = {leaf.array.shape[:1] for leaf in xs}
     if steps is not None:
         if not hasattr(steps, "__index__"):

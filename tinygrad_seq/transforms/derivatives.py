@@ -85,7 +85,9 @@ def jacobian(
     The result can be differentiated again if `x`, or something that `fn` closes over, needs a
     gradient. `create_graph` overrides `no_grad` for this call: False records nothing.
     """
-    with override(recording=thread.mode.recording if create_graph is None else create_graph):
+    if create_graph is None:
+        return _derivative(fn, x, batched, order=1)
+    with override(recording=create_graph):
         return _derivative(fn, x, batched, order=1)
 
 

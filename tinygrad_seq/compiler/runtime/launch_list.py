@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
+from itertools import starmap
+from operator import call
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,8 +47,7 @@ class NativeStep:
         self.entry = launches.entry("run", 4)
 
     def run(self, frame: Frame, scratch: int) -> None:
-        for allocate, shape, dtype in self.allocations:
-            frame.append(allocate(shape, dtype))
+        frame += starmap(call, self.allocations)
         if self.threads == 1:
             self.entry(self.start, scratch, id(frame), 0)
         else:
@@ -79,12 +80,12 @@ class LaunchList(NamedTuple):
     kept_alive: list[Any]  # the code and the constants that the launches point to
 
     def run(self, inputs: Iterable[Any], earlier: Sequence[Any] = ()) -> tuple[list[Any], Frame]:
-        """The outputs, and the frame from which backward goes on."""
-        steps, size, parts, finished, _ = self
+        """The outputs, and the frame."""
+        steps, size, parts, _, _ = self
         frame = [*earlier]
         for each in inputs:
             if type(each) is not ndarray:
-                each = np.array(each, order="C")
+                each = np.asarray(each, order="C")
             elif not each.flags.c_contiguous:
                 each = memory.contiguous(each)
             frame.append(each)
@@ -100,8 +101,6 @@ class LaunchList(NamedTuple):
         outputs = []
         for part in parts:
             outputs.append(frame[part] if type(part) is int else part(frame))
-        for number in finished:
-            frame[number] = None
         return outputs, frame
 
 
@@ -132,6 +131,11 @@ class Replay:
 
     def forward(self, arrays: Sequence[Any]) -> tuple[list[Any], Residuals]:
         results, frame = self.launches.run(arrays)
+        if len(finished := self.launches.finished) == len(frame):
+            frame = [None] * len(frame)
+        else:
+            for number in finished:
+                frame[number] = None
         return results, tuple.__new__(Residuals, (self, frame))  # which is quicker
 
 
