@@ -20,7 +20,7 @@ from tests.compiler.random_transforms import Transforms
 from tests.compiler.writer import NAMES, SIZES, B, Unsuitable, Writer, sized
 from tinygrad_seq.compiler.codegen import matmul
 from tinygrad_seq.compiler.loops import in_place, kernels, layout, lowering
-from tinygrad_seq.compiler.passes import form, unstacking
+from tinygrad_seq.compiler.passes import epilogues, form, unstacking
 from tinygrad_seq.compiler.runtime import fused, partitioning, recorder
 from tinygrad_seq.transforms import batching
 from tinygrad_seq.tree import flatten
@@ -59,6 +59,7 @@ OPTIONS = {  # and how likely each is
     "registers": 0.25,
     "whole_function": 0.25,
     "no_loop": 0.5,  # in a whole function, the step's operations lie outside any scan
+    "epilogue": 0.5,  # or else, most of the outputs are reduced row by row
     "memories": 0.2,  # parts of the state change only by updates at an index
 }
 
@@ -73,6 +74,7 @@ LOW_LIMITS = [
     (matmul, "SPLIT_MATRIX_FROM", 16),
     (kernels, "LONG_SUM", 16),
     (lowering, "MAX_MATRICES", 2),
+    (epilogues, "EPILOGUE_FROM", 1),
     (fused, "THREADED_FUSED_FROM", 1),
     (recorder, "SEGMENT_CYCLES", 50),
     (recorder, "OWN_ARRAY_FROM", 0),
@@ -303,6 +305,11 @@ class RandomScan:
         def scanned(xs, state):
             return ts.scan(step, xs, state, length, compile=compile, **options)
 
+        def with_epilogue(xs, state):
+            ys, final = scanned(xs, state)
+            reduces = [y.ndim > 2 and y.dtype.char in "fd" and n != 1 for n, y in enumerate(ys)]
+            return [(y * y).mean(-1) if flag else y for y, flag in zip(ys, reduces)], final
+
         def all_at_once(xs, state):
             return ts.vmap(step, (0, None))(xs, state)
 
@@ -312,7 +319,8 @@ class RandomScan:
         ts.seed(recipe.seed)
         if "whole_function" in recipe.options and real.any():
             has_loop = "no_loop" not in recipe.options or not real.all()
-            function = scanned if has_loop else all_at_once if xs and length % 2 else first_step
+            looped = with_epilogue if "epilogue" in recipe.options else scanned
+            function = looped if has_loop else all_at_once if xs and length % 2 else first_step
             with _compiling(compile):
                 ys, final = ts.compile(function)(xs, {"parts": state})
         else:

@@ -253,6 +253,13 @@ class Builder:
         shape, dtype = type
         return self.add(Literal(dtype.type(number).tobytes(), dtype, shape))
 
+    def copy(self, graph: Graph, inputs: Sequence[Value]) -> Graph:
+        """`graph`, made anew from other inputs."""
+        new = dict(zip(graph.inputs, inputs))
+        for node in graph.nodes:
+            new[node] = self.add(node.operation, *map(new.__getitem__, node.inputs))
+        return Graph(inputs, [new[each] for each in graph.outputs])
+
     def rewrite(
         self, graph: Graph, rule: Callable[[Value, dict[Value, Value]], Value | None]
     ) -> Graph:

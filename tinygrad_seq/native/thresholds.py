@@ -12,6 +12,8 @@ NATIVE_MATMUL_FROM = 1 << 18  # multiply-adds; OpenBLAS stays on one thread belo
 LIBRARY_FROM = 1 << 12
 # Multiplying a table in place of the elements looked up in it, which takes code of its own.
 MULTIPLIED_TABLE_FROM = 1 << 13
+# Computing what follows a scan in its step: elements of a row's outputs, and of any matrix.
+EPILOGUE_FROM, EPILOGUE_MATRIX_UP_TO = 8, 1 << 16
 
 # A small step in lanes or in registers, which may mean compiling it once more.
 OWN_FORM_FROM = 256  # rows times steps

@@ -26,10 +26,7 @@ def merged(graph: Graph) -> Graph:
             given = *node.inputs, scan.axes[:3], scan.length, scan.rows, scan.reverse, scan.masked
             own = scan.body.step.graph()
             shared = inputs.setdefault(given, [steps.input(each.type) for each in own.inputs])
-            new = dict(zip(own.inputs, shared))
-            for each in own.nodes:  # the builder gives equal work one value
-                new[each] = steps.add(each.operation, *map(new.__getitem__, each.inputs))
-            step = scan.body.step.with_graph(Graph(shared, [new[each] for each in own.outputs]))
+            step = scan.body.step.with_graph(steps.copy(own, shared))  # equal work gets one value
             alike[given, *step.new_state].append((node, step))
 
     unions: dict[Value, tuple[Scan, list[int]]] = {}

@@ -10,6 +10,7 @@ from tinygrad_seq.autograd.backward import propagate
 from tinygrad_seq.autograd.mode import thread
 from tinygrad_seq.autograd.operation import Compound
 from tinygrad_seq.autograd.tensor import Tensor, wrap
+from tinygrad_seq.compiler.passes.epilogues import with_epilogues
 from tinygrad_seq.compiler.passes.lookups import with_multiplied_tables
 from tinygrad_seq.compiler.passes.regions import viewed
 from tinygrad_seq.compiler.passes.rematerialisation import cheapest_to_save
@@ -105,7 +106,7 @@ class _Version(Replay):
         self.symbolic = symbolic = _Final()
         graph = function.graph
         self.has_gradients = any(isinstance(node.operation, ScanGradient) for node in graph.nodes)
-        graph = graph if self.has_gradients else with_multiplied_tables(graph)
+        graph = graph if self.has_gradients else with_epilogues(with_multiplied_tables(graph))
         inputs = [symbolic.input(each.type) for each in graph.inputs]
         flags = [*wanted, *[False] * len(self.constants)]
         tensors = list(map(symbol, inputs, flags))
