@@ -57,6 +57,21 @@ def lists(monkeypatch):
     return ran
 
 
+def test_one_list_serves_arguments_of_any_layout(lists):
+    def function(x, scale):
+        return x * scale + 1
+
+    fast, wide = ts.compile(function), ts.tensor(np.arange(32.0).reshape(4, 8))
+    square, repeated = (
+        ts.tensor(np.arange(16.0).reshape(4, 4)),
+        ts.broadcast_to(wide[1, :4], (4, 4)),
+    )
+    for x in square, square.T, wide[:, ::2], wide[::-1, 4:], repeated:
+        for scale in ts.tensor(2.0), wide.sum():  # an array, and a NumPy scalar
+            np.testing.assert_array_equal(fast(x, scale).numpy(), function(x, scale).numpy())
+    assert len(lists) == 10 and len(set(map(id, lists))) == 1
+
+
 INDEX = np.random.default_rng(0).integers(5, size=(6, 4))
 FORMULAS = {
     "elementwise and a total": lambda x, w: (ts.tanh(x) * x).sum(),

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from itertools import chain
-from operator import itemgetter
 from typing import Any, ClassVar
 
 import numpy as np
@@ -18,7 +16,6 @@ from tinygrad_seq.optim.updating import Rule, is_finite, updated
 from tinygrad_seq.saved_state import checked_arrays, require_names
 
 Group = dict[str, Any]
-_PARAMS = itemgetter("params")
 _NO_STATE = {"step": 0}
 
 
@@ -138,7 +135,7 @@ class Optimizer:
             self._paths.update({tensor: paths[tensor] for tensor in tensors if tensor in paths})
 
     def _parameters(self) -> list[Tensor]:
-        return [*chain.from_iterable(map(_PARAMS, self.param_groups))]
+        return [parameter for group in self.param_groups for parameter in group["params"]]
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Clear every parameter's `.grad`, or else fill those that exist with zeros."""

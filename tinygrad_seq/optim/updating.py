@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +15,6 @@ from tinygrad_seq.ops import formulas
 Rule = Callable[..., tuple[Any, ...]]
 
 _BUNDLED = 16  # parameters in one list of launches; the time to record one grows with the square
-_TYPE = attrgetter("shape", "dtype")
 
 
 class FixedRule:
@@ -80,7 +78,7 @@ def updated(
 
 def _compiled(update: _Update, scalars: dict[str, float], arrays: Any, is_fixed: bool) -> Any:
     given = [np.array([*scalars.values()], arrays[0].dtype), *arrays]
-    operation = formulas.compiler(update, list(map(_TYPE, given)), is_fixed)
+    operation = formulas.compiler(update, [(each.shape, each.dtype) for each in given], is_fixed)
     *results, zero = operation.forward((False,) * len(given), *given)[0]
     return None if zero else results
 

@@ -8,8 +8,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from itertools import starmap
-from operator import call
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,7 +45,8 @@ class NativeStep:
         self.entry = launches.entry("run", 4)
 
     def run(self, frame: Frame, scratch: int) -> None:
-        frame += starmap(call, self.allocations)
+        for allocate, shape, dtype in self.allocations:
+            frame.append(allocate(shape, dtype))
         if self.threads == 1:
             self.entry(self.start, scratch, id(frame), 0)
         else:
