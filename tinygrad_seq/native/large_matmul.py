@@ -118,16 +118,17 @@ def prepared(left: np.ndarray, right: np.ndarray, out: np.ndarray, memory: Any) 
         left, right, out = right.T, left.T, out.reshape(-1, 1)
     (rows, depth), columns = left.shape, right.shape[1]
     parts = threads.get_num_threads() if rows * depth * columns >= THREADED_MATMUL_FROM else 1
-    size, packing, multiplication = _plan(
+    size, room, packing, multiplication = _plan(
         dtype, rows, depth, columns, left.strides, right.strides, parts
     )
     # A corner is contiguous, and so the quickest to ask.
     source = packed = memory.address(right[:1, :1])
     if size:
-        lease = memory.Lease(size)
-        packed = lease.address
+        lease = memory.Lease(room + size)
+        packed = lease.address + room
     pack = source, packed, *packing[2:]
-    multiply = memory.address(left[:1, :1]), packed, 0, memory.address(out), *multiplication[4:]
+    addresses = memory.address(left[:1, :1]), packed, 0, memory.address(out), room and packed - room
+    multiply = *addresses, *multiplication[len(addresses) :]
     return _pack_and_multiply(dtype), (parts if size else 0, parts, *pack, *multiply), parts, lease
 
 
@@ -140,20 +141,22 @@ def _plan(
     left_strides: tuple[int, int],
     right_strides: tuple[int, int],
     parts: int,
-) -> tuple[int, tiles.Packing, tiles.Multiplication]:
-    """The bytes to pack, if any, and the two tasks' arguments, with null for each address."""
+) -> tuple[int, int, tiles.Packing, tiles.Multiplication]:
+    """The bytes for copies of right and of left, and the tasks' arguments without addresses."""
     host = target.host()
     layout = tiles.panels(host, dtype, depth, columns)
     by_columns = columns > rows and layout.size >= 4 * parts * layout.panel
     in_whole_vectors = right_strides[1] == dtype.itemsize and columns % host.lanes(dtype) == 0
     if in_whole_vectors and rows <= tiles.TILE_ROWS:  # it is read once, so read it where it is
         layout = tiles.Panels(right_strides[0], tiles.panel_bytes(host), 0)
-    packing = tiles.Packing(0, 0, *right_strides, depth, columns, layout.row, parts)
+    packing = tiles.Packing(0, 0, *right_strides, depth, columns, layout.row, layout.panel, parts)
+    room = tiles.room_to_turn(dtype, rows, columns) * (left_strides[1] != dtype.itemsize)
     multiplication = tiles.Multiplication(
         left=0,
         right=0,
         addend=0,
         out=0,
+        room=0,
         left_row=left_strides[0],
         left_column=left_strides[1],
         right_row=layout.row,
@@ -165,5 +168,6 @@ def _plan(
         columns=columns,
         row_parts=1 if by_columns else parts,
         column_parts=parts if by_columns else 1,
+        depth_block=tiles.TURNED_DEPTH_BLOCK if room else tiles.DEPTH_BLOCK,
     )
-    return layout.size, packing, multiplication
+    return layout.size, room * parts, packing, multiplication

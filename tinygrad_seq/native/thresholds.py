@@ -17,6 +17,8 @@ EPILOGUE_FROM, EPILOGUE_MATRIX_UP_TO = 8, 1 << 16
 
 # A small step in lanes or in registers, which may mean compiling it once more.
 OWN_FORM_FROM = 256  # rows times steps
+# Copying the transposed left side of a product before the tiles read it.
+TURNED_LEFT_FROM = 128  # rows and columns of the result
 # Tiles for the gradient of a matrix that each row has for itself.
 OWN_MATRIX_FROM = 256  # elements
 

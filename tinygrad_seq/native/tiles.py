@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,23 +20,29 @@ import numpy as np
 from tinygrad_seq.native.llvm_ir import Function, Module, Variable
 from tinygrad_seq.native.memory import ALIGNMENT
 from tinygrad_seq.native.target import Target
+from tinygrad_seq.native.thresholds import TURNED_LEFT_FROM
 from tinygrad_seq.native.values import INT, POINTER, Register, Type
 
 TILE_ROWS = 6
 DEPTH_BLOCK = 512  # so that a panel stays in the second-level cache
 ROW_BLOCK = 192  # and these rows of the left matrix with it
 UNPACKED_DEPTH_BLOCK = 96  # a panel whose rows lie apart must stay in the first-level cache
+TURNED_DEPTH_BLOCK = 192
 _NEAR_STRIP, _FAR_STRIP = 1 << 14, 1 << 17  # bytes, for the first-level cache and the second
 _CHAINS = 8  # independent sums that it takes to hide the latency of multiply-add
 
 
 class Multiplication(NamedTuple):
-    """The arguments of `multiply`. `right` is read in whole vectors, past its last column."""
+    """The arguments of `multiply`. `right` is read in whole vectors, past its last column.
+
+    Given `room`, each part first copies a block of `left` there, with its rows consecutive.
+    """
 
     left: Any
     right: Any
     addend: Any  # or null
     out: Any
+    room: Any  # or null
     left_row: Any
     left_column: Any
     right_row: Any
@@ -60,6 +67,7 @@ class Packing(NamedTuple):
     depth: Any
     columns: Any
     packed_row: Any
+    packed_panel: Any
     parts: Any
 
 
@@ -92,6 +100,19 @@ def panels(target: Target, dtype: np.dtype, depth: int, columns: int) -> Panels:
     return Panels(row, depth * row, depth * row * -(-width // row))
 
 
+def room_to_turn(dtype: np.dtype, rows: int, columns: int) -> int:
+    """The bytes that each part needs if a transposed left matrix is worth copying, or else 0.
+
+    Where it lies, a tile would wait for another cache line at every step.
+    """
+    is_worth_it = min(rows, columns) >= TURNED_LEFT_FROM
+    return ROW_BLOCK * _turned_row(dtype.itemsize) * is_worth_it
+
+
+def _turned_row(item: int) -> int:
+    return TURNED_DEPTH_BLOCK * item + ALIGNMENT
+
+
 def task_name(task: str, dtype: np.dtype) -> str:
     """The symbol of "multiply" or "pack"."""
     return f"{task}_{dtype.name}"
@@ -118,8 +139,8 @@ def emit_matmul(target: Target, dtype: np.dtype) -> Module:
     zeros = f"[{_CHAINS * target.vector_bytes} x i8] zeroinitializer"
     module.declarations["zeros"] = f"@zeros = internal constant {zeros}"
     module.declarations["tiles"] = f"@tiles = internal constant {table}"
-    _emit_multiply(module, task_name("multiply", dtype), vector)
-    _emit_pack(module, task_name("pack", dtype), vector)
+    pack = _emit_pack(module, task_name("pack", dtype), vector)
+    _emit_multiply(module, task_name("multiply", dtype), vector, pack)
     return module
 
 
@@ -154,7 +175,7 @@ def _call_tile(code: Function, rows: Any, strip: _Strip, lanes: int) -> None:
 
 def _emit_tile(module: Module, vector: Type, rows: int, vectors: int) -> Function:
     code = module.function(f"tile_{rows}_by_{vectors}", *[POINTER] * 5, *[INT] * 4)
-    given = _read(code, Multiplication, 4)
+    given = _read(code, Multiplication, 5)
     per_panel = tile_vectors(module.target)
     strip = _Strip(*code.parameters)
     right, done = Variable(strip.right), Variable(code.integer(0))
@@ -248,10 +269,10 @@ def share(
     return grains * part // parts * grain, (grains * (part + 1) // parts * grain).at_most(total)
 
 
-def _emit_multiply(module: Module, name: str, vector: Type) -> None:
+def _emit_multiply(module: Module, name: str, vector: Type, pack: Function) -> None:
     code = module.function(name, POINTER, INT)
     table, part = code.parameters
-    given = _read(code, Multiplication, 4)
+    given = _read(code, Multiplication, 5)
     vectors = tile_vectors(module.target)
     width, item = vectors * vector.lanes, vector.bits // 8
 
@@ -278,36 +299,53 @@ def _emit_multiply(module: Module, name: str, vector: Type) -> None:
     span, ahead = count.value * width, is_reread.select(count.value, 1) * given.right_panel
     with (
         code.loop(0, given.depth, depth_block) as k,
-        code.loop(first_row, last_row, ROW_BLOCK) as block,
-        code.loop(first_column, last_column, span) as column,
+        code.loop(first_row, last_row, ROW_BLOCK) as top,
     ):
+        depth, rows = (given.depth - k).at_most(depth_block), (last_row - top).at_most(ROW_BLOCK)
+        left = Variable(given.left + top * given.left_row + k * given.left_column)
+        strides, left_row = Variable(table), Variable(given.left_row)
+        with code.when(given.room != 0):
+            row_bytes = _turned_row(item)
+            room = given.room + part * (ROW_BLOCK * row_bytes)
+            source = left.value, room, given.left_row, given.left_column, rows, depth
+            turning = Packing(*source, row_bytes, width * item, 1)
+            code.call(code.pointer_to(pack), [code.table(turning), 0])
+            strides.value = code.table(given._replace(left_row=row_bytes, left_column=item))
+            left.value, left_row.value = room, code.integer(row_bytes)
         # Past the first block of depth, the addend is the result so far.
         addends = (k == 0).select(given.addend, given.out)
         addend_row = (k == 0).select(given.addend_row, given.out_row)
-        stop = (block + ROW_BLOCK).at_most(last_row)
-        row, turn = Variable(block), Variable(code.integer(0))
-        with code.while_(lambda: row.value < stop):
-            at, remaining = row.value, stop - row.value
-            # The last two tiles share their rows evenly: 4 + 4 is faster than 6 + 2.
-            height = ((remaining + 1) >> 1).at_most(TILE_ROWS)
-            height = (remaining <= TILE_ROWS).select(remaining, height)
-            strip = _Strip(
-                table=table,
-                left=given.left + at * given.left_row + k * given.left_column,
-                right=given.right + column // width * given.right_panel + k * given.right_row,
-                addend=(addends == 0).select(addends, addends + at * addend_row + column * item),
-                out=given.out + at * given.out_row + column * item,
-                addend_row=addend_row,
-                depth=(given.depth - k).at_most(depth_block),
-                columns=(last_column - column).at_most(span),
-                # The tiles of one panel take turns to fetch the cache lines of a later one.
-                ahead=ahead + turn.value % panel_bytes(module.target),
-            )
-            _call_tile(code, height, strip, vector.lanes)
-            row.value, turn.value = at + height, turn.value + ALIGNMENT
+        with code.loop(first_column, last_column, span) as column:
+            for turn, row, height in _tile_rows(code, rows):
+                addend = addends + (top + row) * addend_row + column * item
+                strip = _Strip(
+                    table=strides.value,
+                    left=left.value + row * left_row.value,
+                    right=given.right + column // width * given.right_panel + k * given.right_row,
+                    addend=(addends == 0).select(addends, addend),
+                    out=given.out + (top + row) * given.out_row + column * item,
+                    addend_row=addend_row,
+                    depth=depth,
+                    columns=(last_column - column).at_most(span),
+                    # The tiles of one panel take turns to fetch the cache lines of a later one.
+                    ahead=ahead + turn * ALIGNMENT % panel_bytes(module.target),
+                )
+                _call_tile(code, height, strip, vector.lanes)
 
 
-def _emit_pack(module: Module, name: str, vector: Type) -> None:
+def _tile_rows(code: Function, rows: Register) -> Iterator[tuple[Register, Register, Register]]:
+    """A loop over the tiles that cover some rows: each one's number, first row and height."""
+    turn, row = Variable(code.integer(0)), Variable(code.integer(0))
+    with code.while_(lambda: row.value < rows):
+        remaining = rows - row.value
+        # The last two tiles share their rows evenly: 4 + 4 is faster than 6 + 2.
+        height = ((remaining + 1) >> 1).at_most(TILE_ROWS)
+        height = (remaining <= TILE_ROWS).select(remaining, height)
+        yield turn.value, row.value, height
+        turn.value, row.value = turn.value + 1, row.value + height
+
+
+def _emit_pack(module: Module, name: str, vector: Type) -> Function:
     code = module.function(name, POINTER, INT)
     given = _read(code, Packing, 2)
     lanes, item = vector.lanes, vector.bits // 8
@@ -318,8 +356,8 @@ def _emit_pack(module: Module, name: str, vector: Type) -> None:
         return given.source + k * given.source_row + column * given.source_column
 
     def packed(k: Register, column: Register) -> Register:
-        panel = column // width * given.depth
-        return given.packed + (panel + k) * given.packed_row + column % width * item
+        panel = given.packed + column // width * given.packed_panel
+        return panel + k * given.packed_row + column % width * item
 
     by_rows = given.source_column == item
     by_columns = (given.source_row == item) & ~by_rows
@@ -344,6 +382,7 @@ def _emit_pack(module: Module, name: str, vector: Type) -> None:
             with code.loop(0, (last - column).at_most(lanes)) as lane:
                 value = code.load(vector.times(0), source(k, column + lane))
                 code.store(value, packed(k, column) + lane * item)
+    return code
 
 
 def transposed(rows: list[Register]) -> list[Register]:

@@ -93,6 +93,7 @@ class JobEmitter:
         self.steps = {each: _caller_steps(code, each) for each in used if each.space is Space.STEP}
         workspaces = header.workspaces + header.jobs * layout.sums
         self.scratch = workspaces + thread * header.workspace_size
+        self.room = header.packed + layout.packed + thread * layout.room
         self.slots = self.scratch + layout.scratch
         self.window = self.slots + header.slots * layout.slot
 
@@ -187,7 +188,10 @@ class JobEmitter:
                 self._for_each_row(stage, records)
             else:
                 origin = partial(self._origin, records)
-                emit_matmul(self.code, stage, self.header, self.loop.layout, records.size, origin)
+                self._matmul(stage, records.size, origin)
+
+    def _matmul(self, kernel: Any, records: Register, origin: Any) -> None:
+        emit_matmul(self.code, kernel, self.header, self.loop.layout, self.room, records, origin)
 
     def _for_each_row(self, kernel: Any, records: Records) -> None:
         """A row's own matrix gets the sum over its steps, as long as those are evenly spaced."""
@@ -212,7 +216,7 @@ class JobEmitter:
                     address = self._in_record(records, buffer, record - records.first)
                     return address, rows * self._origin(records, buffer)[1]
 
-                emit_matmul(code, kernel, self.header, self.loop.layout, step.value - first, origin)
+                self._matmul(kernel, step.value - first, origin)
 
     def _row_by_row(self, nests: list[Nest], records: Records) -> None:
         code = self.code

@@ -69,13 +69,12 @@ def _emit_packing(module: Module, layout: Layout) -> Function:
     for matrix, offset in layout.matrices.items():
         (count, depth, columns), (apart, row, column) = matrix.shape, matrix.byte_strides
         source = caller_array(code, matrix.buffer) + matrix.offset * matrix.dtype.itemsize
-        width = tiles.panels(module.target, matrix.dtype, depth, columns).row
+        panels = tiles.panels(module.target, matrix.dtype, depth, columns)
         pack = large_matmul.task_symbol("pack", matrix.dtype)
         with code.loop(0, count) as member:
             packed = header.packed + offset + member * packed_size(matrix, module.target)
-            packing = tiles.Packing(
-                source + member * apart, packed, row, column, depth, columns, width, header.threads
-            )
+            given = source + member * apart, packed, row, column, depth, columns
+            packing = tiles.Packing(*given, panels.row, panels.panel, header.threads)
             code.call(pack, [code.table(packing), code.parameters[1]])
     return code
 

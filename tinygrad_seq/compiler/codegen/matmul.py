@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tinygrad_seq.compiler.loops.kernels import AccumulatingMatmul, TiledMatmul
-from tinygrad_seq.compiler.loops.layout import Header, Layout, packed_size
+from tinygrad_seq.compiler.loops.layout import Header, Layout, packed_size, room_for
 from tinygrad_seq.compiler.loops.views import Buffer, View
 from tinygrad_seq.native import large_matmul, threads, tiles
 from tinygrad_seq.native.llvm_ir import Function
@@ -23,6 +23,7 @@ def emit_matmul(
     kernel: TiledMatmul | AccumulatingMatmul,
     header: Header,
     layout: Layout,
+    room: Register,
     records: Register,
     origin: Callable[[Buffer], tuple[Register, Any]],
 ) -> None:
@@ -52,7 +53,8 @@ def emit_matmul(
             arguments = _times_matrix(kernel, packed, rows, locate, target)
         else:
             matrix = kernel.target
-            arguments = _summed_over_rows(kernel, start(matrix, stack.target), rows, locate, target)
+            total = start(matrix, stack.target)
+            arguments = _summed_over_rows(kernel, total, room, rows, locate, target)
 
         multiply = large_matmul.task_symbol("multiply", matrix.dtype)
         if matrix.size < SPLIT_MATRIX_FROM:
@@ -77,6 +79,7 @@ def _times_matrix(
         right=packed,
         addend=addend,
         out=out,
+        room=0,
         left_row=left_row,
         left_column=kernel.left.byte_strides[1],
         right_row=panels.row,
@@ -90,9 +93,15 @@ def _times_matrix(
 
 
 def _summed_over_rows(
-    kernel: AccumulatingMatmul, total: Register, rows: Register, locate: Locate, target: Target
+    kernel: AccumulatingMatmul,
+    total: Register,
+    room: Register,
+    rows: Register,
+    locate: Locate,
+    target: Target,
 ) -> tiles.Multiplication:
-    """The rows are the depth of this matmul. Its left side is read transposed, where it lies."""
+    """The rows are the depth of this matmul. Its left side is read transposed."""
+    is_turned = room_for(kernel) > 0
     left, left_row = locate(kernel.left, kernel.stack.left)
     right, right_row = locate(kernel.right, kernel.stack.right)
     return tiles.Multiplication(
@@ -100,6 +109,7 @@ def _summed_over_rows(
         right=right,
         addend=total,
         out=total,
+        room=room if is_turned else 0,
         left_row=kernel.left.byte_strides[1],
         left_column=left_row,
         right_row=right_row,
@@ -109,5 +119,5 @@ def _summed_over_rows(
         rows=kernel.target.shape[0],
         depth=rows,
         columns=kernel.target.shape[1],
-        depth_block=tiles.UNPACKED_DEPTH_BLOCK,
+        depth_block=tiles.TURNED_DEPTH_BLOCK if is_turned else tiles.UNPACKED_DEPTH_BLOCK,
     )

@@ -79,6 +79,7 @@ class Layout(NamedTuple):
     slot: int
     window: int
     packed: int
+    room: int  # for each thread's tiles; these follow the packed matrices
     matrices: dict[View, int]  # the offset of each packed matrix
 
 
@@ -142,6 +143,7 @@ def lay_out(phases: Phases, state: int, sums: list[Buffer], target: Target, lane
         slot=record_size(round_up(fill(Space.SLOT, 2 * state))),
         window=record_size(fill(Space.WINDOW)),
         packed=packed,
+        room=max((room_for(k) for k in kernels if isinstance(k, AccumulatingMatmul)), default=0),
         matrices=matrices,
     )
 
@@ -151,6 +153,10 @@ def window_records(phases: Phases, layout: Layout, lanes: int) -> int:
     tiled = [each for each in phases.after if isinstance(each, AccumulatingMatmul)]
     most = WINDOW_RECORDS * (4 if any(k.target.buffer.space is Space.ROW for k in tiled) else 1)
     return min(most, (WINDOW_BYTES if lanes == 1 else LANE_WINDOW_BYTES) // max(layout.window, 1))
+
+
+def room_for(kernel: AccumulatingMatmul) -> int:
+    return tiles.room_to_turn(kernel.target.dtype, *kernel.target.shape)
 
 
 def packed_size(matrices: View, target: Target) -> int:

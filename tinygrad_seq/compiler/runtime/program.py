@@ -142,9 +142,10 @@ class Launch:
         size = round_up(size + OVERREAD)
         working = min(jobs, self.threads)
         self.program, self.arguments = program, arguments
-        self.lease = arguments.memory.Lease(layout.packed + jobs * layout.sums + working * size)
+        for_tiles = layout.packed + self.threads * layout.room
+        self.lease = arguments.memory.Lease(for_tiles + jobs * layout.sums + working * size)
         packed = self.lease.address
-        fixed = packed, packed + layout.packed, size, slots, window, jobs, self.threads
+        fixed = packed, packed + for_tiles, size, slots, window, jobs, self.threads
         words = program.pack(*_BEFORE_FIRST_SEGMENT, *fixed, *arguments.words)
         self.table = array.array("q", words)
         self.address = self.table.buffer_info()[0]
