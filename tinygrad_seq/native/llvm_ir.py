@@ -134,6 +134,14 @@ class Function:
         counter.value = following = index + step
         self.do(f"br {following < stop}, label %{label}, label %{label}.end\n{label}.end:")
 
+    def vectors(self, start: Any, stop: Any, lanes: int) -> Iterator[tuple[Register, Any]]:
+        """A loop over whole vectors, each with no mask, and then any rest with its mask."""
+        whole = stop - (stop - start) % lanes
+        with self.loop(start, whole, lanes) as index:
+            yield index, None
+        with self.when(whole < stop):
+            yield whole, self.first_lanes(stop - whole, lanes)
+
     # Memory
 
     def allocate(self, what: str) -> Register:
@@ -166,6 +174,16 @@ class Function:
             verb = "scatter" if address.type.lanes else "store"
             name = f"llvm.masked.{verb}.{raw.type.suffix}.{address.type.suffix}"
             self.call(name, [raw, *self._access(raw.type, address, mask)])
+
+    def store_first(self, count: int, value: Register, address: Register) -> None:
+        """Write the first `count` lanes. Only with AVX-512 is a mask as quick as a few pieces."""
+        if self.module.target.vector_bytes == 64:
+            return self.store(value, address, self.first_lanes(count, value.type.lanes))
+        done = 0
+        while done < count:
+            piece = range(done, done + (1 << (count - done).bit_length() - 1))
+            self.store(value.shuffle(piece), address + done * value.type.stored.bits // 8)
+            done = piece.stop
 
     def _hidden(self, value: Register) -> Register:
         """`value`, in a form that the optimiser cannot see through."""

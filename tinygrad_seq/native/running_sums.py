@@ -23,8 +23,8 @@ def _routine(dtype: np.dtype, wide: np.dtype) -> Callable[..., None]:
     given, kept = Type.of(dtype, lanes), Type.of(wide, lanes)
     with code.loop(0, matrices) as matrix, code.loop(0, rows) as count:
         row = matrix * rows + (is_flipped != 0).select(rows - 1 - count, count)
-        with code.loop(0, width, lanes) as column:
-            mask, at = code.first_lanes(width - column, lanes), row * width + column
+        for column, mask in code.vectors(0, width, lanes):
+            at = row * width + column
             place = totals + column * wide.itemsize
             term = code.load(given, x + at * dtype.itemsize, mask).to(kept)
             total = (count == 0).select(term, code.load(kept, place) + term)

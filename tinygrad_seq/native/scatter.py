@@ -20,12 +20,12 @@ def _routine(table_dtype: np.dtype, dtype: np.dtype) -> Callable[..., None]:
     code = module.function("add_rows", POINTER, POINTER, POINTER, INT, INT)
     table, rows, values, count, width = code.parameters
     vector = Type.of(table_dtype, module.target.lanes(table_dtype))
-    with code.loop(0, count) as source, code.loop(0, width, vector.lanes) as column:
-        mask = code.first_lanes(width - column, vector.lanes)
-        place = table + (code.word(rows, source) * width + column) * table_dtype.itemsize
-        origin = values + (source * width + column) * dtype.itemsize
-        term = code.load(Type.of(dtype, vector.lanes), origin, mask).to(vector)
-        code.store(code.load(vector, place, mask) + term, place, mask)
+    with code.loop(0, count) as source:
+        for column, mask in code.vectors(0, width, vector.lanes):
+            place = table + (code.word(rows, source) * width + column) * table_dtype.itemsize
+            origin = values + (source * width + column) * dtype.itemsize
+            term = code.load(Type.of(dtype, vector.lanes), origin, mask).to(vector)
+            code.store(code.load(vector, place, mask) + term, place, mask)
     return keep_forever(MachineCode(str(module))).function(code.name, 5)
 
 

@@ -232,7 +232,7 @@ def _emit_tile_once(
         for row, column in places if rows >= vectors else sorted(places, key=lambda at: at[1]):
             into[row, column].value = value(row).fma(weight(column), into[row, column].value)
 
-    for start in out_rows if fetches else ():
+    for start in out_rows if rows > 3 else ():
         for offset in range(0, vectors * size, ALIGNMENT):
             code.prefetch(start + offset)
     whole = strip.depth - strip.depth % splits

@@ -113,12 +113,9 @@ def _emit_part(
 
     slabs = tiles.share(given.slabs, part // given.inner_parts, given.slab_parts, 1)
     first, last = tiles.share(given.slab_size, part % given.inner_parts, given.inner_parts, lanes)
-    whole = last - (last - first) % lanes
     with code.loop(*slabs) as slab:
-        with code.loop(first, whole, lanes) as column:
-            body(slab, column, None)
-        with code.when(whole < last):
-            body(slab, whole, code.first_lanes(last - whole, lanes))
+        for column, mask in code.vectors(first, last, lanes):
+            body(slab, column, mask)
     for n, total in totals.items():
         lanes_total = sum([total.value.lane(n) for n in range(1, lanes)], total.value.lane(0))
         code.store(lanes_total, results[n][1] + part * (total.type.bits // 8))

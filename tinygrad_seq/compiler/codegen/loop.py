@@ -95,8 +95,8 @@ def _emit_total(module: Module, dtype: np.dtype, apart: int) -> Function:
     header, (_, part, array, offset, size) = read_header(code), code.parameters
     vector = Type.of(dtype, module.target.lanes(dtype))
     first, last = tiles.share(size, part, header.threads, vector.lanes)
-    with code.loop(first, last, vector.lanes) as start:
-        mask, at = code.first_lanes(last - start, vector.lanes), start * dtype.itemsize
+    for start, mask in code.vectors(first, last, vector.lanes):
+        at = start * dtype.itemsize
         total = Variable(code.load(vector, array + at, mask))
         with code.loop(header.is_first, header.jobs) as job:
             total.value += code.load(vector, header.workspaces + (job * apart + offset + at))

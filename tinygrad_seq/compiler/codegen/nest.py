@@ -310,6 +310,8 @@ class NestEmitter:
                 value if is_last else mask.select(value, self.code.load(value.type, address)),
                 address,
             )
+        elif stride == 1 and mask is not None and not address.type.lanes:
+            self.code.store_first(chunk.active, value, address)
         elif stride == 1:
             self.code.store(value, address, mask)
         else:
