@@ -18,6 +18,8 @@ from tinygrad_seq.ir.scan import Scan
 
 X, XS = normal(3, 4), normal(4, 2, 3)
 PRIMITIVES = [row for row in TABLE if row.primitive is not None and row.differentiable]
+# gradcheck watches the engine, so it meets a shorthand only as the primitives that define it.
+PRIMITIVES = [row for row in PRIMITIVES if not row.primitive.is_shorthand]
 
 
 def skewed(rule):

@@ -27,7 +27,9 @@ from tinygrad_seq.ir import primitives
 
 # The first three are never lowered. Rounding to float16 is a pass's own: test_half.py covers it.
 UNDRAWN = {"UserOperation", "Constant", "Routine", "RoundToHalf"}
-PRIMITIVES = sorted({kind.__name__ for kind in primitives.PRIMITIVES} - UNDRAWN)
+PRIMITIVES = sorted(
+    {kind.__name__ for kind in primitives.PRIMITIVES if not kind.is_shorthand} - UNDRAWN
+)
 
 
 def distinct_recipes(seed):

@@ -219,6 +219,7 @@ def test_a_statement_that_reads_other_elements_starts_a_new_nest(moved):
 def test_every_primitive_has_a_lowering():
     found = [object.__new__(each) if isinstance(each, type) else each for each in primitives()]
     assert len(found) > 50
-    assert all(callable(lowering_of(each)) for each in found)
+    assert all(callable(lowering_of(each)) for each in found if not each.is_shorthand)
+    assert all(records.primitive(each).links for each in found)
     with pytest.raises(KeyError, match="SimpleNamespace"):
         lowering_of(SimpleNamespace(name="unheard_of"))

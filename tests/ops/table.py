@@ -48,7 +48,9 @@ from tinygrad_seq.ops import (
     elementary,
     gathering,
     gradient_flow,
+    losses,
     matrices,
+    normalising,
     ordering,
     products,
     random,
@@ -108,10 +110,10 @@ def joining(name, strategy, primitive=None):
     return Row(name, call(getattr(ts, name)), call(getattr(np, name)), strategy, primitive)
 
 
-def loss(name, reference, targets=None):
+def loss(name, reference, targets=None, primitive=None):
     function = getattr(ts, name)
     return [
-        Row(name, function, reference, cases.losses(targets)),
+        Row(name, function, reference, cases.losses(targets), primitive),
         Row(f"masked_{name}", function, reference, cases.losses(targets, masked=True)),
     ]
 
@@ -196,8 +198,9 @@ ARITHMETIC = [
         False,
     ),
     Row("weigh", arithmetic.weigh, operator.mul, TWO, arithmetic.Weigh),
-    Row("subtract_peak", reductions.SUBTRACT_PEAK, operator.sub, TWO, reductions.SubtractPeak),
+    Row("subtract_peak", normalising.SUBTRACT_PEAK, operator.sub, TWO, normalising.SubtractPeak),
     spelled("matmul", operator.matmul, cases.products(), products.Matmul),
+    spelled("vector_matmul", operator.matmul, cases.products(), products.VectorMatmul),
     spelled(
         "astype",
         lambda x, n: x * n.astype(x.dtype),
@@ -234,6 +237,7 @@ ARITHMETIC = [
     like_numpy("minimum", TWO, selection.Minimum),
     like_numpy("where", broadcasting(boolean, real, real), selection.Where),
     like_numpy("clip", broadcasting(real, real, real)),
+    spelled("clip_to_numbers", lambda x: np.clip(x, -0.7003, 0.9003), ONE, selection.Clip),
     like_numpy("square", ONE),
     like_numpy("dot", cases.products()),
     like_numpy("outer", TWO),
@@ -265,13 +269,25 @@ ACTIVATIONS = [
     Row("sigmoid", ts.sigmoid, references.sigmoid, ONE, activations.Sigmoid),
     Row("relu", ts.relu, lambda x: x * (x > 0), broadcasting(nonzero), activations.Relu),
     Row("softplus", ts.softplus, lambda x: np.log(1 + np.exp(x)), ONE, activations.Softplus),
-    Row("leaky_relu", ts.leaky_relu, lambda x: np.maximum(x, x / 100), broadcasting(nonzero)),
-    Row("elu", ts.elu, lambda x: np.where(x > 0, x, np.exp(x) - 1), broadcasting(nonzero)),
+    Row(
+        "leaky_relu",
+        ts.leaky_relu,
+        lambda x: np.maximum(x, x / 100),
+        broadcasting(nonzero),
+        activations.LeakyRelu,
+    ),
+    Row(
+        "elu",
+        ts.elu,
+        lambda x: np.where(x > 0, x, np.exp(x) - 1),
+        broadcasting(nonzero),
+        activations.Elu,
+    ),
     Row("logsigmoid", ts.logsigmoid, lambda x: np.log(references.sigmoid(x)), ONE),
     Row("silu", ts.silu, lambda x: x * references.sigmoid(x), ONE),
     Row("gelu", ts.gelu, references.gelu, ONE),
     Row("gelu_tanh", lambda x: ts.gelu(x, "tanh"), references.gelu_tanh, ONE),
-    Row("softmax", ts.softmax, references.softmax, shaped(axis=axis)),
+    Row("softmax", ts.softmax, references.softmax, shaped(axis=axis), normalising.Softmax),
     Row(
         "masked_softmax",
         lambda x, mask, axis: ts.softmax(x, axis, mask),
@@ -283,6 +299,7 @@ ACTIVATIONS = [
         ts.log_softmax,
         lambda x, axis: np.log(references.softmax(x, axis=axis)),
         shaped(axis=axis),
+        normalising.LogSoftmax,
     ),
     Row(
         "masked_log_softmax",
@@ -295,6 +312,7 @@ ACTIVATIONS = [
         ts.layer_norm,
         references.layer_norm,
         shapes(0, 2).flatmap(lambda leading: case((real, (*leading, 5)))),
+        activations.Standardise,
     ),
 ]
 
@@ -305,7 +323,7 @@ REDUCTIONS = [
     like_numpy("argmax", shaped(axis=axis_or_none, keepdims=flag), reductions.Argmax, False),
     like_numpy("argmin", shaped(axis=axis_or_none, keepdims=flag), None, False),
     like_numpy("cumsum", shaped(axis=axis_or_none), reductions.Cumsum),
-    like_numpy("mean", REDUCTION),
+    like_numpy("mean", REDUCTION, reductions.Mean),
     like_numpy("var", REDUCTION),
     like_numpy("std", REDUCTION),
     *[counting(name) for name in ("sum", "mean", "var", "std")],
@@ -314,7 +332,13 @@ REDUCTIONS = [
     like_numpy("diff", cases.differences()),
     spelled("any", lambda x, **how: (x > 1).any(**how), REDUCTION, None, False),
     spelled("all", lambda x, **how: (x < 1).all(**how), REDUCTION, None, False),
-    Row("logsumexp", ts.logsumexp, lambda x, **how: np.log(np.exp(x).sum(**how)), REDUCTION),
+    Row(
+        "logsumexp",
+        ts.logsumexp,
+        lambda x, **how: np.log(np.exp(x).sum(**how)),
+        REDUCTION,
+        normalising.LogSumExp,
+    ),
 ]
 
 SHAPES = [
@@ -492,7 +516,7 @@ ORDERING = [
 LOSSES = [
     *loss("mse_loss", references.mse_loss, real),
     *loss("binary_cross_entropy_with_logits", references.binary_cross_entropy, probability),
-    *loss("cross_entropy", references.cross_entropy),
+    *loss("cross_entropy", references.cross_entropy, primitive=losses.Surprise),
     *loss("l1_loss", references.l1_loss, real),
     *loss("huber_loss", references.huber_loss, real),
     *loss("nll_loss", references.nll_loss),

@@ -134,6 +134,10 @@ def test_a_row_runs_its_primitive(row):
         observer.on_forward = lambda operation, *_: seen.append(operation)
         with override(observers=(observer,)):
             call(row, case, leaves(case.operands()))
+        if row.primitive.is_shorthand:  # which no observer meets
+            assert not any(each.is_shorthand for each in seen)
+            out = call(row, case, leaves(case.operands()))
+            seen = [node.operation for node in ts.graph(out).functions]
         return any(row.primitive is each or row.primitive is type(each) for each in seen)
 
     assert runs(find(row.cases, runs, settings=settings(max_examples=100, phases=["generate"])))

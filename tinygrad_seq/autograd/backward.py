@@ -42,16 +42,19 @@ def _chain_rule(
 
         operation = node.operation
         is_usual = type(grad) in BARE and grad.size < LARGE and not operation.is_compound
-        match node.arrays:  # the general way would do for all, but is slow
-            case [a, b] if is_usual and not observers:
-                grads = operation.backward(grad, node.out, a, b)
-            case [x] if is_usual and not observers:
-                grads = operation.backward(grad, node.out, x)
-            case _:
-                arriving[result] = grad
-                if results and results[-1].creator is node:
-                    continue
-                grads = _any_rule(node, result, arriving, wanted)
+        if is_usual and not observers:
+            match node.arrays:  # the last way would do for all, but is slower
+                case [a, b]:
+                    grads = operation.backward(grad, node.out, a, b)
+                case [x]:
+                    grads = operation.backward(grad, node.out, x)
+                case arrays:
+                    grads = operation.backward(grad, node.out, *arrays)
+        else:
+            arriving[result] = grad
+            if results and results[-1].creator is node:
+                continue
+            grads = _any_rule(node, result, arriving, wanted)
 
         leaving: Any = [None] * len(node.inputs) if observers else None
         accumulate(sums, node.inputs, grads, wanted, leaving)

@@ -7,10 +7,11 @@ from enum import Flag, auto
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from tinygrad_seq import autograd, ops
 from tinygrad_seq.autograd.mode import is_watched, thread
-from tinygrad_seq.autograd.nodes import FunctionNode, Variable
+from tinygrad_seq.autograd.nodes import SMALL, FunctionNode, Variable
 from tinygrad_seq.autograd.place import caller
 from tinygrad_seq.autograd.tensor import Tensor, WeakTensor, wrap
 from tinygrad_seq.native.thresholds import LARGE
@@ -50,6 +51,7 @@ class Operation:
     gives_partial = False  # whether the rule may give a `PartialGradient`, which no kernel can
     differentiable = True
     is_compound = False
+    is_shorthand = False
 
     forward: Any
     backward: Any
@@ -57,7 +59,7 @@ class Operation:
     def __call__(self, *values: Any) -> Any:
         """Run on Tensors or on bare arrays, whichever came. For use inside rules."""
         for value in values:
-            if type(value) is not np.ndarray and isinstance(value, Tensor):
+            if type(value) is not ndarray and isinstance(value, Tensor):
                 return apply(self, [v if isinstance(v, Tensor) else wrap(v) for v in values])
         return self.forward(*values)
 
@@ -74,6 +76,18 @@ class Operation:
 
     def __repr__(self) -> str:
         return self.name
+
+
+class Shorthand(Operation):
+    """An operation that is defined by others: like a rule, its `forward` also runs on Tensors.
+
+    On small arrays it is one node, since recording would take longer than computing. On large ones,
+    and for any observer, it is spelled out, so a compiler, an export or a picture never meets it.
+    Its settings are Python's numbers. For one that is a Tensor, call `forward` directly.
+    """
+
+    __slots__ = ()
+    is_shorthand = True
 
 
 class Compound(Operation):
@@ -110,22 +124,29 @@ def apply(operation: Operation, inputs: Sequence[Tensor]) -> Tensor:
     observers, arrays = mode.observers, []
     variables: list[Any] = []
     needs_gradient = has_constants = False
+    elements = 0
     for tensor in inputs:
-        arrays.append(tensor.array)
+        arrays.append(array := tensor.array)
         variables.append(variable := tensor.node)
+        elements += array.size
         if variable is None:
             has_constants = True
         elif variable.requires_grad:
             needs_gradient = mode.recording
 
     try:
-        match arrays:  # the general way would do for all, but is slow
-            case [a, b] if a.size + b.size < LARGE and not observers:
-                out = operation.forward(a, b)
-            case [x] if x.size < LARGE and not observers:
-                out = operation.forward(x)
-            case _:
-                out = _computed(operation, inputs, arrays)
+        if elements < LARGE and not observers:
+            match arrays:  # the last way would do for all, but is slower
+                case [a, b]:
+                    out = operation.forward(a, b)
+                case [x]:
+                    out = operation.forward(x)
+                case _:
+                    out = operation.forward(*arrays)
+        elif operation.is_shorthand:
+            return operation.forward(*inputs)
+        else:
+            out = _computed(operation, inputs, arrays)
     except (ValueError, TypeError, AttributeError):
         _explain_failure(operation, arrays)
         raise
@@ -137,9 +158,8 @@ def apply(operation: Operation, inputs: Sequence[Tensor]) -> Tensor:
                 variables.append(tensor.node or tensor.variable())
         node = FunctionNode(operation, variables, arrays, out, mode.source or caller(3), mode.scope)
         variable = Variable(out, node, True)
-        # A small elementwise operation has nothing to gain from letting go.
-        if variable.value is None or not operation.elementwise:
-            _let_go(node, arrays)
+        if variable.value is None or (elements > SMALL and not operation.elementwise):
+            _let_go(node, arrays)  # which gains nothing if all the values are small
         result = wrap(out, variable)
     else:
         result = wrap(out)

@@ -198,10 +198,9 @@ def _settings(operation: Any) -> list[str]:
     if isinstance(operation, Literal):
         return [repr(operation.number)]
     shown = fields(operation) if is_dataclass(operation) else ()
-    hidden = ("name", "forward", "shape", "dtype", "array", "source", "key", "rule", "body")
-    return [
-        f"{each.name}={getattr(operation, each.name)}" for each in shown if each.name not in hidden
-    ]
+    hidden = ("name", "forward", "shape", "dtype", "array", "source", "rule", "body")
+    names = [each.name for each in shown if each.init and each.name not in hidden]
+    return [f"{name}={getattr(operation, name)}" for name in names]
 
 
 class Step(NamedTuple):

@@ -24,10 +24,12 @@ from tinygrad_seq.native.vector_math import ON_VECTORS
 from tinygrad_seq.ops import activations, arithmetic, elementary, gradient_flow, matrices, selection
 from tinygrad_seq.ops.convert import Cast
 from tinygrad_seq.ops.gathering import CheckIndex, Gather, ScatterAdd
+from tinygrad_seq.ops.losses import Surprise
+from tinygrad_seq.ops.normalising import LogSumExp, Softmax, SubtractPeak
 from tinygrad_seq.ops.ordering import Argsort, Searchsorted
-from tinygrad_seq.ops.products import Matmul
+from tinygrad_seq.ops.products import Matmul, VectorMatmul
 from tinygrad_seq.ops.random import Uniform
-from tinygrad_seq.ops.reductions import Argmax, Cumsum, Max, Min, SubtractPeak, Sum
+from tinygrad_seq.ops.reductions import Argmax, Cumsum, Max, Mean, Min, Sum
 from tinygrad_seq.ops.shape import BroadcastTo, Reshape, Transpose
 from tinygrad_seq.ops.slicing import Assemble, Slice
 from tinygrad_seq.ops.special import Erf, Erfc, Lgamma, Polygamma
@@ -95,6 +97,12 @@ def _multiplied(operation: Any, shapes: list[Shape], out: Shape) -> list[Link]:
     left, right = shapes[:2]
     leading = aligned(0, left[:-2], out[:-2]) + aligned(1, right[:-2], out[:-2])
     return [*leading, (0, len(left) - 2, len(out) - 2), (1, len(right) - 1, len(out) - 1)]
+
+
+def _with_vector(operation: Any, shapes: list[Shape], out: Shape) -> list[Link]:
+    if len(shapes[1]) == 1:
+        return [(0, a, a) for a in range(len(out))]
+    return [(1, a + (a == len(out) - 1), a) for a in range(len(out))]
 
 
 def _gathered(operation: Gather, shapes: list[Shape], out: Shape) -> list[Link]:
@@ -239,6 +247,11 @@ def whole_rows(axes: int, cost: Any = math.inf, linear: Any = _never) -> Primiti
     return Primitive("routine", cost, links, linear, _same, _unchanged)
 
 
+def _shorthand(links: Any) -> Primitive:
+    """No graph holds one, but the plain loop follows its padding through it."""
+    return Primitive("", math.inf, links, _never, _same, _unchanged)
+
+
 _PASSING = Primitive("same", 0, _broadcast, _in_first, _same, _unchanged)
 _COMPARING = "equal not_equal less less_equal greater greater_equal"
 _LOGICAL: dict[str, Any] = {
@@ -341,6 +354,15 @@ PRIMITIVES: dict[type, Primitive] = {
     matrices.Band: whole_rows(2, 2, _in_first),
     Argsort: whole_rows(1),
     Searchsorted: whole_rows(1)._replace(links=_searched),
+    selection.Clip: _shorthand(_broadcast),
+    activations.LeakyRelu: _shorthand(_broadcast),
+    activations.Elu: _shorthand(_broadcast),
+    Mean: _shorthand(_reduced),
+    Softmax: _shorthand(_reduced),
+    LogSumExp: _shorthand(_reduced),
+    activations.Standardise: _shorthand(whole_rows(1).links),
+    Surprise: _shorthand(lambda _, shapes, out: [(0, a, a) for a in range(len(out))]),
+    VectorMatmul: _shorthand(_with_vector),
     # The transformations have a rule of their own for a scan, which recurses into its body.
     Scan: Primitive(
         "scan",

@@ -68,7 +68,7 @@ from tinygrad_seq.ops.losses import (
     nll_loss,
 )
 from tinygrad_seq.ops.neighbours import cumprod, diff, prod
-from tinygrad_seq.ops.normalising import log_softmax, softmax
+from tinygrad_seq.ops.normalising import log_softmax, logsumexp, softmax
 from tinygrad_seq.ops.numpy_protocol import call_function, call_ufunc
 from tinygrad_seq.ops.ordering import argsort, searchsorted, sort, topk
 from tinygrad_seq.ops.products import dot, matmul, outer
@@ -78,7 +78,6 @@ from tinygrad_seq.ops.reductions import (
     argmax,
     argmin,
     cumsum,
-    logsumexp,
     max,
     mean,
     min,

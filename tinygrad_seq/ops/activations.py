@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from tinygrad_seq.autograd.operation import Keeps, apply
+from tinygrad_seq.autograd.operation import Keeps, Shorthand, apply
 from tinygrad_seq.autograd.tensor import Tensor
 from tinygrad_seq.ops.arithmetic import weigh
+from tinygrad_seq.ops.axes import one_axis
 from tinygrad_seq.ops.convert import (
     SINGLE,
     Elementwise,
@@ -19,7 +21,7 @@ from tinygrad_seq.ops.convert import (
     promote,
     typed,
 )
-from tinygrad_seq.ops.elementary import expm1, sqrt
+from tinygrad_seq.ops.reductions import Mean
 from tinygrad_seq.ops.selection import maximum, where, zeroed
 from tinygrad_seq.ops.special import erfc
 
@@ -34,7 +36,7 @@ class Tanh(Elementwise):
         return np.tanh(x)
 
     def backward(self, grad: Any, out: Any, x: Any) -> Any:
-        return grad * (1 - out * out)
+        return grad * (typed(1, out) - out * out)
 
 
 class Sigmoid(Elementwise):
@@ -45,10 +47,11 @@ class Sigmoid(Elementwise):
     def forward(self, x: Any) -> Any:
         if x.dtype.itemsize == 2:  # exp(12) overflows, though sigmoid(−12) does not underflow
             return self.forward(x.astype(SINGLE)).astype(x.dtype)
-        return np.reciprocal(typed(1, x) + np.exp(-x))
+        one = typed(1, x)
+        return one / (one + np.exp(-x))
 
     def backward(self, grad: Any, out: Any, x: Any) -> Any:
-        return grad * (out * (1 - out))
+        return grad * (out * (typed(1, out) - out))
 
 
 class Relu(Elementwise):
@@ -59,7 +62,7 @@ class Relu(Elementwise):
         return np.maximum(x, typed(0, x))
 
     def backward(self, grad: Any, out: Any, x: Any) -> Any:
-        return zeroed(out <= 0, grad)
+        return zeroed(out <= typed(0, out), grad)
 
 
 class LogAddExp(Elementwise):
@@ -87,6 +90,56 @@ class Softplus(Elementwise):
         return grad * SIGMOID(x)
 
 
+@dataclass(unsafe_hash=True, slots=True)
+class LeakyRelu(Shorthand):
+    slope: float
+    name = "leaky_relu"
+    keeps = Keeps.INPUTS
+
+    def forward(self, x: Any) -> Any:
+        return np.where(x > typed(0, x), x, self.slope * x)
+
+    def backward(self, grad: Any, out: Any, x: Any) -> Any:
+        return np.where(x > typed(0, x), grad, self.slope * grad)
+
+
+@dataclass(unsafe_hash=True, slots=True)
+class Elu(Shorthand):
+    alpha: Any
+    name = "elu"
+    keeps = Keeps.INPUTS
+
+    def forward(self, x: Any) -> Any:
+        is_positive = x > typed(0, x)
+        return np.where(is_positive, x, self.alpha * np.expm1(zeroed(is_positive, x)))
+
+    def backward(self, grad: Any, out: Any, x: Any) -> Any:
+        is_positive = x > typed(0, x)
+        return np.where(is_positive, grad, grad * self.alpha * np.exp(zeroed(is_positive, x)))
+
+
+@dataclass(unsafe_hash=True, slots=True)
+class Standardise(Shorthand):
+    """Gives the last axis mean 0 and variance 1."""
+
+    eps: Any
+    name = "standardise"
+    keeps = Keeps.INPUTS | Keeps.OUTPUT
+
+    def forward(self, x: Any) -> Any:
+        centred, spread = self._centred(x)
+        return centred * (1 / spread)
+
+    def backward(self, grad: Any, out: Any, x: Any) -> Any:
+        totals, count = Mean((x.ndim - 1,), True).totals, x.shape[-1]
+        return (grad - (totals(grad) + out * totals(grad * out)) / count) / self._centred(x)[1]
+
+    def _centred(self, x: Any) -> tuple[Any, Any]:
+        mean = Mean((x.ndim - 1,), True)
+        centred = x - mean(x)
+        return centred, np.sqrt(mean(centred**2) + self.eps)
+
+
 TANH, SIGMOID, RELU, LOGADDEXP, SOFTPLUS = Tanh(), Sigmoid(), Relu(), LogAddExp(), Softplus()
 
 
@@ -110,15 +163,15 @@ def relu(x: Any) -> Tensor:
 def leaky_relu(x: Any, negative_slope: float = 0.01) -> Tensor:
     """`x` where it is positive, and `negative_slope * x` elsewhere."""
     x = as_floating(x, beside=(negative_slope,))
-    never_zero = type(negative_slope) is float and negative_slope != 0
-    return where(x > 0, x, negative_slope * x if never_zero else weigh(x, negative_slope))
+    if type(negative_slope) is float and negative_slope != 0:
+        return apply(LeakyRelu(negative_slope), (x,))
+    return where(x > 0, x, weigh(x, negative_slope))
 
 
 def elu(x: Any, alpha: float = 1.0) -> Tensor:
     """`x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
     x = as_floating(x, beside=(alpha,))
-    is_positive = x > 0
-    return where(is_positive, x, alpha * expm1(where(is_positive, 0, x)))
+    return apply(Elu(alpha), (x,)) if type(alpha) is float else Elu(alpha).forward(x)
 
 
 def logaddexp(a: Any, b: Any) -> Tensor:
@@ -169,8 +222,8 @@ def layer_norm(x: Any, eps: float = 1e-5, *, weight: Any = None, bias: Any = Non
     if is_half(x):
         y = layer_norm(x.astype(SINGLE), eps, weight=weight, bias=bias)
         return y.astype(common_dtype((x, weight, bias), floating=True))
-    centred = x - x.mean(-1, keepdims=True)
-    y = centred * (1 / sqrt((centred**2).mean(-1, keepdims=True) + eps))
+    one_axis(-1, x.array.ndim, "layer_norm")
+    y = apply(Standardise(eps), (x,)) if type(eps) is float else Standardise(eps).forward(x)
     if weight is not None:
         y = y * weight
     return y if bias is None else y + bias

@@ -20,6 +20,8 @@ from tinygrad_seq.ops.convert import Elementwise, as_tensor
 from tinygrad_seq.ops.shape import broadcast_to, moveaxis
 from tinygrad_seq.ops.summation import totals_by_row
 
+_POSITION = np.dtype(np.int64)
+
 
 @dataclass(unsafe_hash=True, slots=True)
 class CheckIndex(Elementwise):
@@ -33,7 +35,8 @@ class CheckIndex(Elementwise):
 
     def forward(self, index: Any) -> Any:
         if index.size:
-            lowest, highest = index.min(), index.max()
+            # `min` and `max` take four times as long to start.
+            lowest, highest = index.item(index.argmin()), index.item(index.argmax())
             if highest >= self.size:
                 raise self.error(highest)
             if lowest < (-self.size if self.from_end else 0):
@@ -77,7 +80,9 @@ class Gather(Operation):
         if self.aligned == 0:
             out = memory.empty(index.shape + x.shape[1:], x.dtype)
             index = index.astype(np.intp, copy=False)  # a 32-bit NumPy 2.0 refuses int64
-            return np.take(x, index, axis=0, out=out, mode="clip")  # "raise" would buffer
+            return x.take(index, 0, out, "clip")  # "raise" would buffer
+        if self.aligned == index.ndim == 1:
+            return x[np.arange(len(index)), index]
         return x[(*np.indices(index.shape, sparse=True)[: self.aligned], index)]
 
     def backward(self, grad: Any, out: Any, x: Any, index: Any) -> Any:
@@ -129,15 +134,17 @@ class ScatterAdd(Operation):
 def checked_index(index: Any, size: int, from_end: bool, what: str) -> Tensor:
     """`index` as int64 positions from 0 to `size` − 1. Anything else raises, compiled too."""
     index = as_tensor(index)
-    if index.dtype.kind not in "iu" and index.size:
+    dtype = index.array.dtype
+    if dtype.kind not in "iu" and index.size:
         raise TypeError(
             f"each {what} must be an integer, but got dtype {index.dtype}; use .astype(int)"
         )
     if size == 0 and index.size:
         raise IndexError(f"no {what} is valid, because the axis is empty")
-    if index.dtype == np.uint64:  # the largest would turn negative, and count from the end
-        from_end = False
-    return apply(CheckIndex(size, from_end, what), (index.astype(np.int64),))
+    if dtype is not _POSITION:
+        # The largest uint64 would turn negative, and count from the end.
+        index, from_end = index.astype(_POSITION), from_end and dtype != np.uint64
+    return apply(CheckIndex(size, from_end, what), (index,))
 
 
 def gather(x: Tensor, index: Tensor, aligned: int = 0) -> Tensor:

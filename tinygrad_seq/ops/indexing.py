@@ -61,6 +61,8 @@ class Picks(NamedTuple):
 def index(x: Any, key: Any) -> Tensor:
     """`x[key]`, for any key that NumPy takes."""
     x = x if isinstance(x, Tensor) else as_tensor(x)
+    if isinstance(key, (Tensor, np.ndarray)) and key.dtype.kind == "i" and x.array.ndim:
+        return gather(x, checked_index(key, x.array.shape[0], True, "index"))  # rows need no plan
     cut, shape, picks = locate(x.array.shape, key)
     x = unchanged(x) if cut is None else apply(cut, (x,))
     x = x if x.array.shape == shape else reshape(x, shape)
@@ -203,5 +205,5 @@ def _counts_rows(index: Tensor, rows: int, shape: tuple[int, ...]) -> bool:
         shape[:1] == (rows,)
         and index.shape == (rows, *[1] * (len(shape) - 1))
         and not varies(index)
-        and np.array_equal(index.numpy().reshape(-1), np.arange(rows))
+        and not np.count_nonzero(index.numpy().reshape(-1) != np.arange(rows))
     )

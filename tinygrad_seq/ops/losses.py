@@ -5,16 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from tinygrad_seq.autograd.operation import Shape
+import numpy as np
+
+from tinygrad_seq.autograd.operation import Keeps, Shape, Shorthand, apply
 from tinygrad_seq.autograd.tensor import Tensor
 from tinygrad_seq.ops.activations import softplus
 from tinygrad_seq.ops.arithmetic import weigh
 from tinygrad_seq.ops.convert import SINGLE, as_floating, as_tensor, is_half, promote
-from tinygrad_seq.ops.elementary import exp, log
 from tinygrad_seq.ops.formulas import at_once
-from tinygrad_seq.ops.gathering import checked_index, gather
-from tinygrad_seq.ops.normalising import log_softmax
-from tinygrad_seq.ops.reductions import below_peak
+from tinygrad_seq.ops.gathering import Gather, checked_index, gather
+from tinygrad_seq.ops.normalising import below_peak, log_softmax
+from tinygrad_seq.ops.reductions import Sum
 from tinygrad_seq.ops.selection import as_mask, clip, maximum, where
 from tinygrad_seq.ops.shape import broadcast_to
 
@@ -156,10 +157,30 @@ def _by_rows(formula: Any, logits: Tensor, target: Tensor, mask: Tensor | None) 
     return at_once(formula, logits, target, *([] if mask is None else [mask]), row_ndim=1)
 
 
+class Surprise(Shorthand):
+    """Minus the log-probability of each row's target class."""
+
+    name = "surprise"
+    keeps = Keeps.INPUTS
+
+    def forward(self, logits: Any, target: Any) -> Any:
+        classes = (target.ndim,)
+        shifted, _ = below_peak(logits, classes)
+        return np.log(Sum(classes, False)(np.exp(shifted))) - Gather(target.ndim)(shifted, target)
+
+    def backward(self, grad: Any, out: Any, logits: Any, target: Any) -> Any:
+        classes = Sum((target.ndim,), True)
+        weights = np.exp(below_peak(logits, classes.axes)[0])
+        is_target = target[..., None] == np.arange(logits.shape[-1])
+        return grad[..., None] * (weights / classes.totals(weights) - is_target), None
+
+
+SURPRISE = Surprise()
+
+
 def _class_losses(logits: Tensor, target: Tensor, mask: Tensor | None = None) -> Tensor:
-    shifted, _ = below_peak(_where_counting(mask, logits), -1)
-    target = _classes(target, logits.shape[-1], mask)
-    return log(exp(shifted).sum(-1)) - gather(shifted, target, target.ndim)
+    rows = _where_counting(mask, logits)
+    return apply(SURPRISE, (rows, _classes(target, logits.shape[-1], mask)))
 
 
 def _soft_losses(logits: Tensor, chances: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -266,4 +287,6 @@ def reduced(
     if shares is not None:
         total = shares.sum()
         return losses.sum() / where(total == 0, 1, total)
-    return losses.sum() / (max(losses.size, 1) if mask is None else maximum(mask.sum(), 1))
+    if mask is None:
+        return losses.mean() if losses.array.size else losses.sum()
+    return losses.sum() / maximum(mask.sum(), 1)

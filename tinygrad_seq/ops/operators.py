@@ -42,9 +42,11 @@ def _calling(function: Operator, reflection: str) -> Operator:
 
 
 def _applying(operation: Operation, reflection: str, floating: bool = False) -> Operator:
-    """The same with one call fewer, for the operators that most code is made of."""
+    """The same with fewer calls, for the operators that most code is made of."""
 
     def operator(self: Tensor, other: Any) -> Any:
+        if type(other) is Tensor and other.array.dtype is self.array.dtype and not floating:
+            return apply(operation, (self, other))
         if type(other) not in _USUAL and _answers(other, reflection):
             return NotImplemented
         return apply(operation, promote(self, other, floating))

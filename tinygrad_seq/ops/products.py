@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_seq.autograd.operation import Keeps, Operation, Shape, apply
+from tinygrad_seq.autograd.operation import Keeps, Operation, Shape, Shorthand, apply
 from tinygrad_seq.autograd.tensor import Tensor
 from tinygrad_seq.native import large_matmul
 from tinygrad_seq.ops.convert import promote
-from tinygrad_seq.ops.shape import reshape
 
 
 class Matmul(Operation):
@@ -37,7 +36,28 @@ def _as_rows(x: Any) -> Any:
     return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
-MATMUL = Matmul()
+class VectorMatmul(Shorthand, Matmul):
+    """A product with a vector, which is a row on the left and a column on the right."""
+
+    keeps = Keeps.INPUTS
+
+    def forward(self, a: Any, b: Any) -> Any:
+        shape = a.shape[:-1] if b.ndim == 1 else b.shape[:-2] + b.shape[-1:]
+        return MATMUL(*_as_matrices(a, b)).reshape(shape)
+
+    def backward(self, grad: Any, out: Any, a: Any, b: Any) -> Any:
+        grad = grad[..., None] if b.ndim == 1 else grad
+        grad = grad[..., None, :] if a.ndim == 1 else grad
+        of_a, of_b = MATMUL.backward(grad, None, *_as_matrices(a, b))
+        return of_a, (lambda: of_b()[:, 0]) if b.ndim == 1 else of_b
+
+
+def _as_matrices(a: Any, b: Any) -> tuple[Any, Any]:
+    b = b.reshape(*b.shape, 1) if b.ndim == 1 else b
+    return a.reshape(1, *a.shape) if a.ndim == 1 else a, b
+
+
+MATMUL, VECTOR_MATMUL = Matmul(), VectorMatmul()
 
 
 def matmul(a: Any, b: Any) -> Tensor:
@@ -46,10 +66,8 @@ def matmul(a: Any, b: Any) -> Tensor:
     left, right = a.array.shape, b.array.shape
     if not left or not right or left[-1] != right[-2 if len(right) > 1 else 0]:
         raise ValueError(_mismatch(left, right))
-    if len(right) == 1:
-        return reshape(matmul(a, reshape(b, (*right, 1))), left[:-1])
-    if len(left) == 1:
-        return reshape(apply(MATMUL, (reshape(a, (1, *left)), b)), (*right[:-2], right[-1]))
+    if len(left) == 1 or len(right) == 1:
+        return apply(VECTOR_MATMUL, (a, b))
     if len(right) > 2 and any(
         n != m and 1 not in (n, m) for n, m in zip(left[-3::-1], right[-3::-1])
     ):

@@ -11,18 +11,16 @@ from typing import Any, Never
 import numpy as np
 
 from tinygrad_seq.autograd.mode import thread
-from tinygrad_seq.autograd.operation import Keeps, Operation, Shape, apply
+from tinygrad_seq.autograd.operation import Keeps, Operation, Shape, Shorthand, apply
 from tinygrad_seq.autograd.tensor import Tensor
 from tinygrad_seq.guesses import refuse_keywords
-from tinygrad_seq.ops.arithmetic import Subtract
 from tinygrad_seq.ops.axes import broadcasts_to, integers, many_axes, one_axis
-from tinygrad_seq.ops.convert import SINGLE, as_floating, as_tensor, is_half
-from tinygrad_seq.ops.elementary import exp, log, sqrt
-from tinygrad_seq.ops.gradient_flow import stop_gradient
+from tinygrad_seq.ops.convert import SINGLE, as_tensor, is_half
+from tinygrad_seq.ops.elementary import sqrt
 from tinygrad_seq.ops.selection import as_condition, as_mask, maximum
 from tinygrad_seq.ops.selection import where as select
 from tinygrad_seq.ops.shape import BroadcastTo, broadcast_to
-from tinygrad_seq.ops.summation import running_totals, total
+from tinygrad_seq.ops.summation import quick_total, running_totals, total
 
 
 @dataclass(unsafe_hash=True, slots=True)
@@ -40,6 +38,16 @@ class Reduction(Operation):
             return reduced
         return reduced.reshape([1 if axis in self.axes else n for axis, n in enumerate(x.shape)])
 
+    def spread(self, reduced: Any, x: Any) -> Any:
+        """`reduced`, repeated along the axes to the shape of `x`."""
+        return BroadcastTo(x.shape)(self.restore(reduced, x) if reduced.ndim else reduced)
+
+    def totals(self, x: Any) -> Any:
+        """The sums along the axes, lined up with `x`. For use in rules."""
+        if isinstance(x, Tensor):
+            return Sum(self.axes, True)(x)
+        return quick_total(x, self.axes, True)
+
 
 class Sum(Reduction):
     name = "sum"
@@ -48,7 +56,20 @@ class Sum(Reduction):
         return total(x, self.axes, self.keepdims)
 
     def backward(self, grad: Any, out: Any, x: Any) -> Any:
-        return BroadcastTo(x.shape)(self.restore(grad, x) if grad.ndim else grad)
+        return self.spread(grad, x)
+
+
+class Mean(Shorthand, Reduction):
+    name = "mean"
+
+    def forward(self, x: Any) -> Any:
+        return Sum(self.axes, self.keepdims)(x) / self._terms(x)
+
+    def backward(self, grad: Any, out: Any, x: Any) -> Any:
+        return self.spread(grad / self._terms(x), x)
+
+    def _terms(self, x: Any) -> int:
+        return math.prod(map(x.shape.__getitem__, self.axes))
 
 
 class Extreme(Reduction):
@@ -56,7 +77,7 @@ class Extreme(Reduction):
 
     def backward(self, grad: Any, out: Any, x: Any) -> Any:
         winners = (x == self.restore(out, x)).astype(np.promote_types(x.dtype, SINGLE))
-        return winners * (self.restore(grad, x) / Sum(self.axes, True)(winners))
+        return winners * (self.restore(grad, x) / self.totals(winners))
 
 
 class Max(Extreme):
@@ -90,20 +111,8 @@ class Cumsum(Operation):
         return running_totals(x, self.axis)
 
     def backward(self, grad: Any, out: Any, x: Any) -> Any:
-        return np.flip(self(np.flip(grad, self.axis)), self.axis)
-
-
-class SubtractPeak(Subtract):
-    """`x - peak`, for a peak that no `x` exceeds. It is 0 where `x` is ∞, and −∞ where `x` is."""
-
-    def forward(self, x: Any, peak: Any) -> Any:
-        if np.count_nonzero(np.isfinite(peak)) == peak.size:  # quicker than `all`
-            return x - peak
-        infinite = np.isinf(x)
-        return np.where(x == np.inf, 0, x) - np.where(infinite, 0, peak)
-
-
-SUBTRACT_PEAK = SubtractPeak()
+        backward = (*[slice(None)] * self.axis, slice(None, None, -1))
+        return self(grad[backward])[backward]
 
 
 def widened(x: Any) -> Tensor:
@@ -113,10 +122,11 @@ def widened(x: Any) -> Tensor:
     return x if kind == "f" else x.astype(np.uint64 if kind == "u" else np.int64)
 
 
-def _reduce(kind: Any, x: Tensor, axis: Any, keepdims: bool) -> Tensor:
+def reduction(kind: Any, x: Tensor, axis: Any, keepdims: bool) -> Reduction:
+    """The operation of this `kind` for a user's arguments."""
     if axis is not None:
         axis = (axis,) if type(axis) is int else _other_axes(axis, kind.name)
-    return apply(_reduction(kind, x.array.shape, axis, bool(keepdims)), (x,))
+    return _reduction(kind, x.array.shape, axis, bool(keepdims))
 
 
 def _other_axes(axis: Any, operation: str) -> tuple[int, ...]:
@@ -136,7 +146,7 @@ def _other_axes(axis: Any, operation: str) -> tuple[int, ...]:
 @functools.lru_cache(maxsize=256)
 def _reduction(kind: Any, shape: Shape, axis: Shape | None, keepdims: bool) -> Reduction:
     axes = tuple(sorted(many_axes(axis, len(shape), kind.name)))
-    if kind is not Sum and 0 in [shape[each] for each in axes]:
+    if kind in (Max, Min, Argmax) and 0 in [shape[each] for each in axes]:
         raise ValueError(
             f"{kind.name} expected at least one element along axes {axes}, but got shape {shape}"
         )
@@ -184,7 +194,7 @@ def sum(
     x = widened(x)
     if where is not None and (mask := _counting(x, where, "sum")) is not None:
         x = select(mask, x, 0)
-    return _reduce(Sum, x, axis, keepdims)
+    return apply(reduction(Sum, x, axis, keepdims), (x,))
 
 
 def _is_precise(x: Any) -> bool:
@@ -211,7 +221,7 @@ def mean(
     if not _is_precise(x):
         return _widely(mean, x, axis, keepdims, where=where)
     if where is None:
-        return _reduce(Sum, x, axis, keepdims) / _count(x, None, axis, keepdims, "mean")
+        return apply(reduction(Mean, x, axis, keepdims), (x,))
     mask = _counting(x, where, "mean")
     return _per_element(sum(x, axis, keepdims, where=mask), _count(x, mask, axis, keepdims, "mean"))
 
@@ -266,14 +276,16 @@ def max(x: Any, axis: Any = None, keepdims: bool = False, **guesses: Never) -> T
     """The largest element along `axis`. Ties share the gradient equally."""
     if guesses:
         refuse_keywords(max, guesses)
-    return _reduce(Max, as_tensor(x), axis, keepdims)
+    x = as_tensor(x)
+    return apply(reduction(Max, x, axis, keepdims), (x,))
 
 
 def min(x: Any, axis: Any = None, keepdims: bool = False, **guesses: Never) -> Tensor:
     """The smallest element along `axis`. Ties share the gradient equally."""
     if guesses:
         refuse_keywords(min, guesses)
-    return _reduce(Min, as_tensor(x), axis, keepdims)
+    x = as_tensor(x)
+    return apply(reduction(Min, x, axis, keepdims), (x,))
 
 
 def any(x: Any, axis: Any = None, keepdims: bool = False, **guesses: Never) -> Tensor:
@@ -297,7 +309,7 @@ def argmax(x: Any, axis: int | None = None, keepdims: bool = False, **guesses: N
     x = as_tensor(x)
     if axis is None:
         return argmax(x.reshape(-1), 0).reshape((1,) * x.ndim if keepdims else ())
-    return _reduce(Argmax, x, one_axis(axis, x.ndim, "argmax"), keepdims)
+    return apply(reduction(Argmax, x, one_axis(axis, x.ndim, "argmax"), keepdims), (x,))
 
 
 def argmin(x: Any, axis: int | None = None, keepdims: bool = False, **guesses: Never) -> Tensor:
@@ -316,25 +328,3 @@ def cumsum(x: Any, axis: int | None = None, **guesses: Never) -> Tensor:
     if axis is None:
         x, axis = x.reshape(-1), 0
     return apply(Cumsum(one_axis(axis, x.ndim, "cumsum")), (x,))
-
-
-def below_peak(x: Tensor, axis: Any) -> tuple[Tensor, Tensor | float]:
-    """`x` minus its maximum along `axis`, which is safe to exponentiate, and that maximum."""
-    if x.size == 0:
-        return x, 0.0
-    peak = max(stop_gradient(x), axis, keepdims=True)
-    return apply(SUBTRACT_PEAK, (x, peak)), peak
-
-
-def logsumexp(x: Any, axis: Any = None, keepdims: bool = False, **guesses: Never) -> Tensor:
-    """`log(sum(exp(x)))` along `axis`, without overflow."""
-    if guesses:
-        refuse_keywords(logsumexp, guesses)
-    x = as_floating(x)
-    if is_half(x):
-        return _widely(logsumexp, x, axis, keepdims)
-    shifted, peak = below_peak(x, axis)
-    weight = sum(exp(shifted), axis, keepdims=True)
-    nothing = weight == 0
-    result = select(nothing, -np.inf, log(select(nothing, 1, weight)) + peak)
-    return result if keepdims else result.squeeze(many_axes(axis, x.ndim, "logsumexp"))

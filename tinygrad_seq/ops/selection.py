@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 
 from tinygrad_seq.autograd.mode import override, varies
-from tinygrad_seq.autograd.operation import Keeps, apply
+from tinygrad_seq.autograd.operation import Keeps, Shorthand, apply
 from tinygrad_seq.autograd.tensor import Tensor
 from tinygrad_seq.native.thresholds import BRANCH_FREE_FROM
 from tinygrad_seq.ops.convert import Elementwise, as_tensor, promote, promote_all, typed, unchanged
+
+_BOOLEAN = np.dtype(bool)
 
 
 @dataclass(eq=False, repr=False, slots=True)
@@ -41,7 +43,11 @@ class Where(Elementwise):
         return np.where(condition, a, b)
 
     def backward(self, grad: Any, out: Any, condition: Any, a: Any, b: Any) -> Any:
-        return None, lambda: np.where(condition, grad, 0), lambda: zeroed(condition, grad)
+        return (
+            None,
+            lambda: np.where(condition, grad, typed(0, grad)),
+            lambda: zeroed(condition, grad),
+        )
 
 
 class Maximum(Elementwise):
@@ -66,6 +72,25 @@ class Minimum(Elementwise):
     def backward(self, grad: Any, out: Any, a: Any, b: Any) -> Any:
         share = np.where(a == b, grad / 2, grad)
         return lambda: zeroed(a > b, share), lambda: zeroed(b > a, share)
+
+
+@dataclass(unsafe_hash=True, slots=True)
+class Clip(Shorthand):
+    min: Any
+    max: Any
+    name = "clip"
+    keeps = Keeps.INPUTS
+
+    def forward(self, x: Any) -> Any:
+        if self.min is not None:
+            x = np.where(_or_nan(x < self.min, self.min), self.min, x)
+        if self.max is not None:
+            x = np.where(_or_nan(x > self.max, self.max), self.max, x)
+        return x
+
+    def backward(self, grad: Any, out: Any, x: Any) -> Any:
+        grad = grad if self.min is None else zeroed(x < self.min, grad)
+        return grad if self.max is None else zeroed(x > self.max, grad)
 
 
 WHERE, MAXIMUM, MINIMUM = Where(), Maximum(), Minimum()
@@ -157,7 +182,7 @@ def invert(x: Any) -> Tensor:
 
 def as_condition(x: Any) -> Tensor:
     """`x` as booleans: true where it is not zero."""
-    return as_tensor(x, np.dtype(bool))
+    return as_tensor(x, _BOOLEAN)
 
 
 def as_mask(mask: Any, operation: str) -> Tensor:
@@ -199,14 +224,17 @@ def clip(x: Any, min: Any = None, max: Any = None) -> Tensor:
     """`x`, kept between `min` and `max`. At a bound, the gradient goes to `x`. NaN spreads."""
     if not isinstance(x, Tensor):
         x = promote_all([each for each in (x, min, max) if each is not None])[0]
-    if min is not None:
-        x = where(_or_nan(x < min, min), min, x)
-    if max is not None:
-        x = where(_or_nan(x > max, max), max, x)
-    return unchanged(x)
+    if min is None and max is None:
+        return unchanged(x)
+    if x.array.dtype.kind == "f" and _is_plain(min) and _is_plain(max):
+        return apply(Clip(min, max), (x,))
+    return Clip(min, max).forward(x)
 
 
-def _or_nan(beyond: Tensor, bound: Any) -> Tensor:
-    if isinstance(bound, (int, float)) and bound == bound:
-        return beyond
-    return beyond | not_equal(bound, bound)
+def _is_plain(bound: Any) -> bool:
+    return bound is None or (type(bound) in (int, float) and bound == bound)
+
+
+def _or_nan(beyond: Any, bound: Any) -> Any:
+    is_number = isinstance(bound, (int, float)) and bound == bound
+    return beyond if is_number else beyond | not_equal(bound, bound)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from dataclasses import dataclass
 from typing import Any, Never
 
@@ -65,14 +66,23 @@ class BroadcastTo(Operation):
         return grad  # the engine sums it back
 
 
-def reshape(x: Any, shape: Any) -> Tensor:
-    """The same elements in another shape. One size may be −1, for whatever is left."""
+def _rearranged(x: Any, plan: Any, *arguments: Any) -> Tensor:
+    """Apply the operation that `plan(x.shape, *arguments)` gives, unless that is None."""
     x = as_tensor(x)
-    operation = _reshaping(x.array.shape, integers(shape))
+    operation = _planned(plan, x.array.shape, arguments)
     return unchanged(x) if operation is None else apply(operation, (x,))
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=1024)  # checking the arguments takes longer than the operation
+def _planned(plan: Any, shape: Shape, arguments: tuple[Any, ...]) -> Operation | None:
+    return plan(shape, *arguments)
+
+
+def reshape(x: Any, shape: Any) -> Tensor:
+    """The same elements in another shape. One size may be −1, for whatever is left."""
+    return _rearranged(x, _reshaping, integers(shape))
+
+
 def _reshaping(shape: Shape, asked: Shape) -> Reshape | None:
     count, sizes = math.prod(shape), asked
     if asked.count(-1) == 1 and 0 not in asked:
@@ -89,64 +99,83 @@ def transpose(x: Any, axes: Any = None, *guesses: Never) -> Tensor:
     """`x` with its axes in the given order, by default reversed."""
     if guesses:
         raise TypeError(f"transpose expected one tuple of axes. {for_member('ts.transpose')}")
-    x = as_tensor(x)
-    original = tuple(range(x.array.ndim))
-    order = original[::-1] if axes is None else many_axes(axes, len(original), "transpose")
-    if len(order) != len(original):
+    return _rearranged(x, _transposing, None if axes is None else integers(axes))
+
+
+def _transposing(shape: Shape, axes: Any) -> Transpose | None:
+    original = tuple(range(len(shape)))
+    order = original[::-1] if axes is None else many_axes(axes, len(shape), "transpose")
+    if len(order) != len(shape):
         raise ValueError(
-            f"transpose expected an order for all {x.ndim} axes of shape {x.shape}, but got "
+            f"transpose expected an order for all {len(shape)} axes of shape {shape}, but got "
             f"{axes}; to exchange two axes, use swapaxes"
         )
-    return unchanged(x) if order == original else apply(Transpose(order), (x,))
+    return None if order == original else Transpose(order)
 
 
 def swapaxes(x: Any, axis1: int, axis2: int) -> Tensor:
     """`x` with two axes exchanged."""
-    x = as_tensor(x)
-    first, second = one_axis(axis1, x.ndim, "swapaxes"), one_axis(axis2, x.ndim, "swapaxes")
-    order = list(range(x.ndim))
+    return _rearranged(x, _swapping, operator.index(axis1), operator.index(axis2))
+
+
+def _swapping(shape: Shape, *axes: int) -> Transpose | None:
+    first, second = (one_axis(axis, len(shape), "swapaxes") for axis in axes)
+    order = list(range(len(shape)))
     order[first], order[second] = second, first
-    return transpose(x, order)
+    return _transposing(shape, order)
 
 
 def moveaxis(x: Any, source: Any, destination: Any) -> Tensor:
     """`x` with some axes moved, and the rest in their order."""
-    x = as_tensor(x)
-    moved = many_axes(source, x.ndim, "moveaxis")
-    order = [axis for axis in range(x.ndim) if axis not in moved]
-    for place, axis in sorted(zip(many_axes(destination, x.ndim, "moveaxis"), moved, strict=True)):
+    return _rearranged(x, _moving, integers(source), integers(destination))
+
+
+def _moving(shape: Shape, source: Shape, destination: Shape) -> Transpose | None:
+    moved, places = (many_axes(each, len(shape), "moveaxis") for each in (source, destination))
+    order = [axis for axis in range(len(shape)) if axis not in moved]
+    for place, axis in sorted(zip(places, moved, strict=True)):
         order.insert(place, axis)
-    return transpose(x, order)
+    return _transposing(shape, order)
 
 
 def expand_dims(x: Any, axis: Any, **guesses: Never) -> Tensor:
     """`x` with a new axis of size 1 at each given position."""
     if guesses:
         refuse_keywords(expand_dims, guesses)
-    x = as_tensor(x)
-    shape = list(x.shape)
-    for position in sorted(many_axes(axis, x.ndim + len(integers(axis)), "expand_dims")):
-        shape.insert(position, 1)
-    return reshape(x, shape)
+    return _rearranged(x, _expanding, integers(axis))
+
+
+def _expanding(shape: Shape, axes: Shape) -> Reshape | None:
+    sizes = list(shape)
+    for position in sorted(many_axes(axes, len(shape) + len(axes), "expand_dims")):
+        sizes.insert(position, 1)
+    return _reshaping(shape, tuple(sizes))
 
 
 def squeeze(x: Any, axis: Any = None, **guesses: Never) -> Tensor:
     """`x` without the given axes of size 1, by default all of them."""
     if guesses:
         refuse_keywords(squeeze, guesses)
-    x = as_tensor(x)
-    axes = many_axes(axis, x.ndim, "squeeze")
-    if axis is not None and any(x.shape[each] != 1 for each in axes):
-        raise ValueError(f"squeeze expected size 1 along axis {axis}, but got shape {x.shape}")
-    return reshape(x, [size for each, size in enumerate(x.shape) if size != 1 or each not in axes])
+    return _rearranged(x, _squeezing, axis if axis is None or type(axis) is int else integers(axis))
+
+
+def _squeezing(shape: Shape, axis: Any) -> Reshape | None:
+    axes = many_axes(axis, len(shape), "squeeze")
+    if axis is not None and any(shape[each] != 1 for each in axes):
+        raise ValueError(f"squeeze expected size 1 along axis {axis}, but got shape {shape}")
+    kept = [size for each, size in enumerate(shape) if size != 1 or each not in axes]
+    return _reshaping(shape, tuple(kept))
 
 
 def broadcast_to(x: Any, shape: Any) -> Tensor:
     """`x`, repeated to fill `shape`."""
-    x, sizes = as_tensor(x), integers(shape)
-    if not broadcasts_to(x.shape, sizes) or min(sizes, default=0) < 0:
+    return _rearranged(x, _broadcasting, integers(shape))
+
+
+def _broadcasting(shape: Shape, sizes: Shape) -> BroadcastTo | None:
+    if not broadcasts_to(shape, sizes) or min(sizes, default=0) < 0:
         raise ValueError(
-            f"broadcast_to cannot stretch shape {x.shape} to {sizes}: counting from the last axis, "
+            f"broadcast_to cannot stretch shape {shape} to {sizes}: counting from the last axis, "
             "each size must be equal or 1"
         )
-    return unchanged(x) if sizes == x.shape else apply(BroadcastTo(sizes), (x,))
+    return None if sizes == shape else BroadcastTo(sizes)

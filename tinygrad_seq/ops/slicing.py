@@ -48,17 +48,21 @@ def window_along(shape: Shape, axis: int, part: int | range) -> Window:
 @dataclass(unsafe_hash=True, slots=True)
 class Slice(Operation):
     window: Window
+    key: Any = field(init=False, compare=False, repr=False)  # ranges are slow to look up
     name = "slice"
 
+    def __post_init__(self) -> None:
+        self.key = as_key(self.window)
+
     def forward(self, x: Any) -> Any:
-        out = x[as_key(self.window)]
+        out = x[self.key]
         # The graph keeps small values for good, and a view would keep all of `x` with it.
         return out.copy() if x.nbytes >= memory.POOLED_FROM and out.size <= SMALL else out
 
     def backward(self, grad: Any, out: Any, x: Any) -> Any:
         if type(grad) in BARE and math.prod(x.shape) < DENSE_BELOW and not thread.mode.observers:
             dense = np.zeros(x.shape, grad.dtype)  # quicker than keeping track of the pieces
-            dense[as_key(self.window)] = grad
+            dense[self.key] = grad
             return dense
         return SliceGradient(grad, self.window)
 
@@ -80,14 +84,18 @@ class Assemble(Operation):
     shape: Shape
     windows: tuple[Window, ...]
     name: str = field(default="assemble", compare=False)
+    layout: Any = field(init=False, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        self.layout = _layout(self.shape, self.windows)
 
     def tiled_axis(self) -> int | None:
         """The axis along which the windows cover the result exactly once, if there is one."""
-        return _layout(self.shape, self.windows)[1]
+        return self.layout[1]
 
     def forward(self, *pieces: Any) -> Any:
         dtype = pieces[0].dtype
-        keys, tiled_axis = _layout(self.shape, self.windows)
+        keys, tiled_axis = self.layout
         if tiled_axis is not None:
             out = memory.empty(self.shape, dtype)
             for key, piece in zip(keys, pieces):
@@ -100,7 +108,7 @@ class Assemble(Operation):
 
     def backward(self, grad: Any, out: Any, *pieces: Any) -> Any:
         if type(grad) is np.ndarray:
-            return tuple(map(grad.__getitem__, _layout(self.shape, self.windows)[0]))
+            return tuple(map(grad.__getitem__, self.layout[0]))
         return tuple(Slice(window)(grad) for window in self.windows)
 
 
@@ -204,7 +212,8 @@ def numpy_split(x: Any, indices_or_sections: Any, axis: int = 0) -> list[Tensor]
     """`split`, for a caller who surely means NumPy's."""
     x = as_tensor(x)
     cuts = indices_or_sections
-    cuts = integers(cuts) if np.iterable(cuts) else operator.index(cuts)
+    if type(cuts) is not int:  # `np.iterable` is slow to say no
+        cuts = integers(cuts) if np.iterable(cuts) else operator.index(cuts)
     return [apply(part, (x,)) for part in _parts(x.shape, cuts, axis)]
 
 

@@ -51,7 +51,8 @@ class Erf(Elementwise):
 
     def forward(self, x: Any) -> Any:
         if x.size < ARRAY_ERF_FROM:
-            return np.vectorize(getattr(math, self.name), otypes=[x.dtype])(x)
+            values = map(getattr(math, self.name), x.ravel().tolist())
+            return np.fromiter(values, x.dtype, x.size).reshape(x.shape)
         return special.on_array(getattr(special, self.name), x)
 
     def backward(self, grad: Any, out: Any, x: Any) -> Any:

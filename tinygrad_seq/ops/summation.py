@@ -46,14 +46,15 @@ def total(x: Any, axes: tuple[int, ...], keepdims: bool = False) -> Any:
     return _add_up(_folded(x, axes), axes, _DOUBLE, None, keepdims).astype(dtype)
 
 
-def quick_total(x: Any, axes: tuple[int, ...]) -> Any:
+def quick_total(x: Any, axes: tuple[int, ...], keepdims: bool = False) -> Any:
     """`total` but for rounding. A small matrix times ones takes a third of the time of its sum."""
     if x.ndim == 2 and len(axes) == 1 and x.size < DENSE_BELOW and x.dtype.char in "fd":
         terms = x.shape[axes[0]]
         if terms <= FEW_TERMS and DOT_REPORTS_ERRORS:
-            ones = _ones(terms, x.dtype.char)
-            return x.dot(ones) if axes[0] else ones.dot(x)
-    return total(x, axes)
+            if axes[0]:
+                return x.dot(_ones((terms, 1) if keepdims else terms, x.dtype.char))
+            return _ones((1, terms) if keepdims else terms, x.dtype.char).dot(x)
+    return total(x, axes, keepdims)
 
 
 _ones = functools.cache(np.ones)
@@ -92,7 +93,7 @@ def running_totals(x: Any, axis: int) -> Any:
     is_large = x.size >= LARGE and math.prod(x.shape[axis + 1 :]) >= SUMS_BY_ROWS_FROM
     if is_large and x.dtype.char in "fd" and target.is_enabled() and not are_trapped():
         return running_sums(x, axis, wide)
-    return np.cumsum(x, axis) if wide is x.dtype else np.cumsum(x, axis, wide).astype(x.dtype)
+    return x.cumsum(axis) if wide is x.dtype else x.cumsum(axis, wide).astype(x.dtype)
 
 
 def running_dtype(dtype: np.dtype, terms: int) -> np.dtype:

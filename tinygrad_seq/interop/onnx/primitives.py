@@ -15,7 +15,7 @@ import numpy as np
 from tinygrad_seq.autograd.operation import Shape
 from tinygrad_seq.ir.graph import Value
 from tinygrad_seq.ops.arithmetic import Weigh
-from tinygrad_seq.ops.reductions import SubtractPeak
+from tinygrad_seq.ops.normalising import SubtractPeak
 
 if TYPE_CHECKING:
     from tinygrad_seq.interop.onnx.draft import Draft
