@@ -40,3 +40,16 @@ def test_the_address_of_any_view():
     views = base[2:], base.T, base[::-1, 1::2], base[1, 2, ...], base[3:3], frozen
     for view in (*views, np.broadcast_to(base[1], (3, 6))):
         assert memory.address(view) == view.__array_interface__["data"][0]
+
+
+def test_a_new_size_takes_the_place_of_idle_blocks(monkeypatch):
+    monkeypatch.setattr(memory.Lease, "pool", pool := memory._Pool())
+    for size in range(10, 20):
+        memory.Lease(size << 17)
+    assert sum(map(len, pool.idle.values())) == 1
+
+
+def test_a_loop_over_several_sizes_settles_on_its_blocks(monkeypatch):
+    monkeypatch.setattr(memory.Lease, "pool", memory._Pool())
+    turns = [[memory.Lease(size << 20).block for size in (1, 2, 3)] for _ in range(4)]
+    assert list(map(id, turns[-1])) == list(map(id, turns[-2]))

@@ -46,6 +46,10 @@ def address(array: np.ndarray) -> int:
 class _Pool:
     """Idle blocks by size, each with its first aligned address.
 
+    A new block takes the place of idle ones, so that what one piece of work leaves behind, such as
+    a traced run, does not add to the peak of the next. But a size that is missed after it has made
+    way belongs to a loop, and from then on it stays while there is room.
+
     There is no lock: a lease can die inside any allocation, on any thread. Each list and dict
     operation used here is atomic, and a race can only skew `idle_bytes` until it is next recounted.
     """
@@ -55,11 +59,16 @@ class _Pool:
     def __init__(self) -> None:
         self.idle: dict[int, list[tuple[np.ndarray, int]]] = {}
         self.idle_bytes = 0
+        self.displaced: set[int] = set()
+        self.recurring: set[int] = set()
 
     def take(self, size: int) -> tuple[np.ndarray, int]:
         try:
             found = self.idle[size].pop()
         except (KeyError, IndexError):
+            if size in self.displaced:
+                self.recurring.add(size)
+            self._displace(size)
             self._make_room(size)
             block = np.empty(size, np.uint8)
             return block, -(-address(block) // ALIGNMENT) * ALIGNMENT
@@ -70,6 +79,14 @@ class _Pool:
         if self.idle_bytes + block.size <= self.limit:
             self.idle_bytes += block.size
             self.idle.setdefault(block.size, []).append((block, start))
+
+    def _displace(self, needed: int) -> None:
+        """Free so many bytes, if there are idle blocks of sizes that do not recur."""
+        for size, blocks in self.idle.copy().items():
+            while needed > 0 and blocks and size not in self.recurring:
+                del blocks[-1:]
+                self.displaced.add(size)
+                needed -= size
 
     def _make_room(self, size: int) -> None:
         """Free the sizes that were first seen longest ago, for one that is in demand now."""

@@ -71,8 +71,18 @@ class HostStep(NamedTuple):
         frame += *map(memory.contiguous, results), other
 
 
+class Release(NamedTuple):
+    """Lets go of large arrays that no later step uses, so that the pool can hand them out again."""
+
+    numbers: list[int]
+
+    def run(self, frame: Frame, scratch: int) -> None:
+        for number in self.numbers:
+            frame[number] = None
+
+
 class LaunchList(NamedTuple):
-    steps: list[NativeStep | HostStep]
+    steps: list[NativeStep | HostStep | Release]
     scratch: int  # bytes, for all that no other call sees
     outputs: list[Part]
     finished: list[int]  # the arrays that backward does not need

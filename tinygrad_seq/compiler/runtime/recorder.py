@@ -17,13 +17,21 @@ import numpy as np
 from tinygrad_seq.autograd.operation import Shape
 from tinygrad_seq.compiler.loops.layout import round_up
 from tinygrad_seq.compiler.loops.views import Buffer, Space, View
-from tinygrad_seq.compiler.runtime.launch_list import HostStep, LaunchList, NativeStep, Part
+from tinygrad_seq.compiler.runtime.launch_list import (
+    HostStep,
+    LaunchList,
+    NativeStep,
+    Part,
+    Release,
+)
 from tinygrad_seq.compiler.runtime.partitioning import SEGMENT_CYCLES
 from tinygrad_seq.ir.graph import ValueType
 from tinygrad_seq.native import launches, memory
 
 _BYTE = np.dtype(np.uint8)
-OWN_ARRAY_FROM = 1 << 22  # bytes that backward needs; the pool could not reuse one huge array
+# Bytes. Such a block comes from the pool for just as long as it is used, as in a plain call. One
+# huge array for them all would be of no use to any other list.
+OWN_ARRAY_FROM = 1 << 22
 
 
 @dataclass(eq=False)
@@ -37,10 +45,14 @@ class Block:
     last: int = 0
     number: int | None = None  # where it is: in this array of the frame, or else in the scratch,
     offset: int = 0  # so far in
-    is_seen: bool = False  # by Python, so it must be an array of its own
+    is_own: bool = False  # an array of its own, since it is large or Python sees it
     is_kept: bool = False  # for a later list
     is_packed: bool = False  # into one array with other kept blocks
     is_finished: bool = False  # its list is
+
+    @property
+    def is_large(self) -> bool:
+        return self.whole.nbytes >= OWN_ARRAY_FROM
 
     @property
     def address(self) -> int:
@@ -75,6 +87,7 @@ class Recorder:
     def _block(self, shape: Shape, dtype: np.dtype, allocate: Any) -> Block:
         owner = np.empty(math.prod(shape) * dtype.itemsize + 1, _BYTE)
         block = Block(np.ndarray(shape, dtype, owner), len(self.blocks), allocate)
+        block.is_own = block.is_large
         self.blocks.append(block)
         self._by_owner[id(owner)] = block
         return block
@@ -176,7 +189,7 @@ class Recorder:
 
     def _see(self, arrays: list[np.ndarray]) -> None:
         for block in filter(None, map(self.block_of, arrays)):
-            block.is_seen = True
+            block.is_own = True
             self._use(block)
 
     # The list
@@ -186,11 +199,10 @@ class Recorder:
         self._see(outputs)
         for block in filter(None, kept):
             block.is_kept = True
-            block.is_seen |= block.whole.nbytes >= OWN_ARRAY_FROM
             self._use(block)
         new = [b for b in self.blocks if b.allocate and b.first is not None and not b.is_finished]
         longest = max((len(e.words) for e in self._events if type(e) is _Launch), default=0)
-        scratch = _share_memory([b for b in new if not (b.is_seen or b.is_kept)], 8 * longest)
+        scratch = _share_memory([b for b in new if not (b.is_own or b.is_kept)], 8 * longest)
         steps, self._events = self._steps(new), []
         for block in self.blocks:
             block.is_finished = True
@@ -198,16 +210,19 @@ class Recorder:
         return LaunchList(steps, scratch, list(map(self._part, outputs)), finished, self.kept_alive)
 
     def _steps(self, new: list[Block]) -> list[Any]:
-        """Launches run together, up to a host step, or for as long as Ctrl-C can wait."""
+        """Launches run together, up to a host step or a release, or while Ctrl-C can wait."""
         steps: list[Any] = []
         batch: list[_Launch] = []
         cycles = 0.0
-        waiting = sorted((b for b in new if b.is_seen or b.is_kept), key=lambda b: b.first or 0)
+        waiting = sorted((b for b in new if b.is_own or b.is_kept), key=lambda b: b.first or 0)
+        used = [b for b in self.blocks if b.first is not None and not b.is_finished]
+        passing = [block for block in used if block.is_large and not block.is_kept]
         for time, event in enumerate([*self._events, None]):
+            ended: list[Any] = [b for b in passing if event and b.last == time]
             if type(event) is _Launch:
                 batch.append(event)
                 cycles += event.cycles
-            if type(event) is not _Launch or cycles >= SEGMENT_CYCLES:
+            if type(event) is not _Launch or cycles >= SEGMENT_CYCLES or ended:
                 due = [block for block in waiting if (block.first or 0) <= time]
                 if batch or due:
                     steps.append(self._native_step(batch, due))
@@ -218,12 +233,14 @@ class Recorder:
                 )
                 for block in event.results:
                     self._numbered(block)
+            if ended:
+                steps.append(Release([block.number for block in ended]))
         return steps
 
     def _native_step(self, batch: list[_Launch], due: list[Block]) -> NativeStep:
-        own = [self._numbered(block) for block in due if block.is_seen]
+        own = [self._numbered(block) for block in due if block.is_own]
         allocations: list[Any] = [(_quickest(b), b.whole.shape, b.whole.dtype) for b in own]
-        if together := [block for block in due if not block.is_seen]:  # one allocation is quicker
+        if together := [block for block in due if not block.is_own]:  # one allocation is quicker
             size = 0
             for block in together:
                 block.number, block.offset, block.is_packed = self._arrays, size, True
