@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import struct
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -35,6 +36,7 @@ class Type(NamedTuple):
         element = "p0" if self.kind == "p" else f"{'f' if self.kind == 'f' else 'i'}{self.bits}"
         return f"v{self.lanes}{element}" if self.lanes else element
 
+    @functools.cache  # noqa: B019 - there are few types, and every instruction spells some
     def __str__(self) -> str:
         if self.kind == "f":
             element = {16: "half", 32: "float", 64: "double"}[self.bits]
@@ -44,6 +46,8 @@ class Type(NamedTuple):
 
     def spell(self, number: Any) -> str:
         """A constant of this type: one number for all lanes, or a sequence of them."""
+        if type(number) is int and self is INT and number.bit_length() < 64:  # as most are
+            return str(number)
         element = self.times(0)
         if isinstance(number, Sequence):
             return f"<{', '.join(f'{element} {element.spell(each)}' for each in number)}>"

@@ -39,7 +39,7 @@ class _Block(NamedTuple):
     rows: Register  # the first, in the caller's array
     per_row: Register
     real: Register  # how many there are
-    size: Register  # elements in each
+    size: Any  # elements in each
 
 
 def move(
@@ -69,7 +69,8 @@ def _machine_code(name: str, vector: Type, width: int, inward: bool) -> MachineC
 
 
 def _emit_move(code: Function, vector: Type, width: int, inward: bool) -> None:
-    table, first, array, per_step, per_row, size = code.parameters
+    table, first, array, per_step, per_row, given = code.parameters
+    size: Any = 1 if width == 1 else given  # a constant leaves fewer loops to compile
     count = len(Moved._fields)
     records = Moved(*[code.word(table, n, POINTER if n < 3 else INT) for n in range(count)])
     with code.loop(0, records.size) as index:
@@ -100,12 +101,14 @@ def _move_numbers(code: Function, block: _Block, vector: Type, inward: bool) -> 
     own, rows, per_row, real, _ = block
     source, destination = (rows, own) if inward else (own, rows)
     is_dense, is_full = per_row == vector.bits // 8, real == vector.lanes
-    with code.when(is_dense & is_full):
+    with code.when(is_done := is_dense & is_full):
         code.store(code.load(vector, source), destination)
-    with code.when(is_dense & ~is_full):
-        mask = code.first_lanes(real, vector.lanes)
-        code.store(code.load(vector, source, mask), destination, None if inward else mask)
-    with code.when(~is_dense), code.loop(0, vector.lanes if inward else real) as lane:
+    if vector.bits >= 32:  # for narrower lanes, LLVM would mostly write a branch for each
+        with code.when(is_dense & ~is_full):
+            mask = code.first_lanes(real, vector.lanes)
+            code.store(code.load(vector, source, mask), destination, None if inward else mask)
+        is_done = is_dense
+    with code.when(~is_done), code.loop(0, vector.lanes if inward else real) as lane:
         ends = rows + lane.at_most(real - 1) * per_row, own + lane * (vector.bits // 8)
         source, destination = ends if inward else ends[::-1]
         code.store(code.load(vector.times(0), source), destination)
@@ -125,7 +128,7 @@ def _move_pieces(code: Function, block: _Block, vector: Type, width: int, inward
 
 
 def _clear_idle(
-    table: Register, index: Register, vector: Type, own: Register, size: Register
+    table: Register, index: Register, vector: Type, own: Register, size: Any
 ) -> None:
     code, pitch = table.function, vector.lanes * vector.bits // 8
     with code.when(table != 0):
