@@ -2,11 +2,12 @@
 
 import itertools
 
+import llvmlite.binding as llvm
 import numpy as np
 import pytest
 
 from tinygrad_seq.native import memory
-from tinygrad_seq.native.jit import MachineCode
+from tinygrad_seq.native.jit import MachineCode, prepare
 from tinygrad_seq.native.llvm_ir import Module
 from tinygrad_seq.native.target import host
 from tinygrad_seq.native.values import POINTER, Type
@@ -44,3 +45,15 @@ def test_only_the_active_lanes_are_written(wide, narrow):
     built = MachineCode(str(module))
     built.function("run", 2)(memory.address(values), memory.address(found))
     np.testing.assert_array_equal(found, expected)
+
+
+@pytest.mark.skipif(not host().is_x86, reason="it reads x86 assembly")
+def test_a_blend_does_not_become_a_masked_store():
+    target = host()._replace(cpu="x86-64-v3", features="", vector_bytes=32)
+    code = (module := Module(target)).function("update", POINTER)
+    (address,) = code.parameters
+    before = code.load(Type("f", 32, 8), address)
+    code.store((before > 0).blend(before * before, before), address)
+    parsed = llvm.parse_assembly(str(module))
+    assembly = prepare(parsed, target).emit_assembly(parsed)
+    assert "blend" in assembly and "maskmov" not in assembly

@@ -145,6 +145,14 @@ class Register:
         a, b = model.like(if_true), model.like(if_false)
         return self.function.emit(model.type, f"select {self}, {a}, {b}")
 
+    def blend(self, if_true: Any, if_false: Any) -> Register:
+        """`select`, for a result that is stored where one of the two was loaded.
+
+        LLVM would make that a masked store, which without AVX-512 can be ten times slower.
+        """
+        chosen = self.select(if_true, if_false)
+        return self.function.emit(chosen.type, f"freeze {chosen}")
+
     def at_most(self, limit: Any) -> Register:
         """The smaller of the two. NaN in this register stays NaN."""
         return (self > limit).select(self.like(limit), self)

@@ -141,6 +141,8 @@ class FlatNestEmitter:
         is_variable = buffer in self.variables
         if len(places) == (buffer.size if is_variable else len(source)):
             return code.store(value, address)
+        if len(places) == count and not is_variable:
+            return code.store_first(count, value, address)
         mask = code.constant(BOOL.times(len(source)), (source >= 0).tolist())
         if is_variable:
             return code.store(mask.select(value, code.load(value.type, address)), address)

@@ -146,5 +146,5 @@ def _add_lanes(code: Function, buffer: Buffer, source: Register, destination: Re
 def _keep_idle(active: Register, buffer: Buffer, old: Register, new: Register) -> None:
     code, vector = active.function, Type.of(buffer.dtype, buffer.lanes)
     with code.loop(0, buffer.nbytes, buffer.nbytes // buffer.size) as at:
-        kept = active.select(code.load(vector, new + at), code.load(vector, old + at))
+        kept = active.blend(code.load(vector, new + at), code.load(vector, old + at))
         code.store(kept, new + at)

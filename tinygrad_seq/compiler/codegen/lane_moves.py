@@ -127,15 +127,13 @@ def _move_pieces(code: Function, block: _Block, vector: Type, width: int, inward
         (_rows_in if inward else _rows_out)(code, vector, rows, elements)
 
 
-def _clear_idle(
-    table: Register, index: Register, vector: Type, own: Register, size: Any
-) -> None:
+def _clear_idle(table: Register, index: Register, vector: Type, own: Register, size: Any) -> None:
     code, pitch = table.function, vector.lanes * vector.bits // 8
     with code.when(table != 0):
         bits = code.word(table, index)
         with code.when(bits != (1 << vector.lanes) - 1), code.loop(0, size * pitch, pitch) as at:
             value = code.load(vector, own + at)
-            code.store(active_lanes(bits, vector.lanes).select(value, 0), own + at)
+            code.store(active_lanes(bits, vector.lanes).blend(value, 0), own + at)
 
 
 def _rows_in(code: Function, vector: Type, rows: list[Register], elements: list[Register]) -> None:

@@ -26,7 +26,7 @@ from tinygrad_seq.compiler.loops.views import Buffer, Space, View
 from tinygrad_seq.ir.primitives import compute, element_cost
 from tinygrad_seq.native.llvm_ir import Function, Variable
 from tinygrad_seq.native.values import INT, Register, Type
-from tinygrad_seq.ops.arithmetic import ADD
+from tinygrad_seq.ops.arithmetic import ADD, MULTIPLY
 
 _TOTALS = 8  # in registers at once: enough to hide the latency of adding to each
 
@@ -129,6 +129,7 @@ class LaneNestEmitter:
         elif total is not None:
             total.value = combined(statement, total.value, operands)
         elif statement.combine:
+            operands = self._counted(statement, operands)
             self._update(target, at, lambda before: combined(statement, before, operands))
         else:
             self._write(target, at, computed(statement, operands, self.active, self.report))
@@ -148,7 +149,7 @@ class LaneNestEmitter:
         if self._continues(statement):
             self.code.store(total, self._address(statement.target, at))
         elif not statement.running:
-            combine = statement.combine
+            combine, (total,) = statement.combine, self._counted(statement, [total])
             self._update(statement.target, at, lambda b: compute(combine, b, total.to(b.type)))
 
     # Memory
@@ -218,11 +219,16 @@ class LaneNestEmitter:
 
     def _update(self, view: View, at: Position, change: Callable[[Register], Register]) -> None:
         for address, chosen in self._places(view, at):
-            if view.buffer.is_total:
-                chosen = self.active if chosen is None else chosen & self.active
             before = self.code.load(Type.of(view.dtype, self.lanes), address)
             after = change(before)
-            self.code.store(after if chosen is None else chosen.select(after, before), address)
+            self.code.store(after if chosen is None else chosen.blend(after, before), address)
+
+    def _counted(self, statement: Statement, terms: list[Register]) -> list[Register]:
+        """What goes into a total is zero in idle lanes. Both factors are, since one may be NaN."""
+        if not statement.target.buffer.is_total:
+            return terms
+        assert statement.combine is ADD and statement.operation in (None, MULTIPLY)
+        return [self.active.select(each, 0) for each in terms]
 
 
 def _cycles(statement: Statement) -> float:
