@@ -8,7 +8,6 @@ import ctypes
 import math
 import os
 import sys
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -168,16 +167,3 @@ def contiguous(source: Any) -> np.ndarray:
     if type(source) is np.ndarray and source.flags.c_contiguous:
         return source
     return copy(source, source.dtype)
-
-
-def with_addresses(sources: Iterable[Any]) -> tuple[list[Any], list[int]]:
-    """Each source as a `contiguous` array, and where those are."""
-    arrays, addresses = [], []
-    for source in sources:
-        array = source if type(source) is np.ndarray else np.array(source)
-        try:  # this works for most, and costs less than asking
-            addresses.append(ctypes.addressof(as_bytes(array)))
-        except TypeError:
-            addresses.append(address(array := contiguous(array)))
-        arrays.append(array)
-    return arrays, addresses

@@ -6,7 +6,7 @@ import functools
 import importlib
 import os
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -64,9 +64,18 @@ def available() -> bool:
     return obstacle() is None
 
 
+_ENVIRON: Any = os.environ
+_SWITCH, _OFF = "TINYGRAD_SEQ_COMPILE", "0"
+if _HAS_DATA := hasattr(_ENVIRON, "_data"):
+    _ENCODED = _ENVIRON.encodekey(_SWITCH), _ENVIRON.encodevalue(_OFF)
+
+
 def compiles_by_default() -> bool:
     """Whether the user has left compiling on."""
-    return os.environ.get("TINYGRAD_SEQ_COMPILE") != "0"
+    # For a missing name, `get` raises and catches two errors: a tenth of a small compiled call.
+    if _HAS_DATA and os.environ is _ENVIRON:
+        return _ENVIRON._data.get(_ENCODED[0]) != _ENCODED[1]
+    return os.environ.get(_SWITCH) != _OFF
 
 
 def is_enabled() -> bool:

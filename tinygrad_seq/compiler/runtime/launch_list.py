@@ -33,9 +33,8 @@ class NativeStep:
         allocations: list[tuple[Callable[..., np.ndarray], Shape, np.dtype]],
         tables: list[tuple[int, Sequence[Any], list[int]]],
         threads: int,
-        arrays: int,
     ) -> None:
-        """Each of `tables` is an entry, its checks and its words. `arrays` counts the frame's."""
+        """Each of `tables` is an entry, its checks and its words."""
         self.allocations, self.threads = allocations, threads
         self.checks = [checks for _, checks, _ in tables]
         self.may_fail = any(self.checks)

@@ -196,7 +196,7 @@ class Recorder:
 
     def finish(self, outputs: list[np.ndarray], kept: Iterable[Block | None] = ()) -> LaunchList:
         """What has been written down since the last list. A later one may use the `kept` blocks."""
-        self._see(outputs)
+        self._see(outputs := list(map(self._unaligned, outputs)))
         for block in filter(None, kept):
             block.is_kept = True
             self._use(block)
@@ -249,7 +249,13 @@ class Recorder:
             allocations.append((memory.aligned, (size,), _BYTE))
         tables = [(each.entry, each.checks, list(map(self._placed, each.words))) for each in batch]
         threads = max((each.threads for each in batch), default=1)
-        return NativeStep(allocations, tables, threads, self._arrays)
+        return NativeStep(allocations, tables, threads)
+
+    def _unaligned(self, output: np.ndarray) -> np.ndarray:
+        """To copy a small result out of the scratch is quicker than to align an array for it."""
+        block = self.block_of(output)
+        is_aligned = block is not None and block.allocate is memory.aligned
+        return self.copy(output, output.dtype) if is_aligned and output.nbytes < 1 << 14 else output
 
     def _placed(self, word: int) -> int:
         """A reference to a block becomes one to the scratch, or to an array of the frame."""
