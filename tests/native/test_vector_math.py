@@ -2,6 +2,7 @@
 
 import decimal
 import functools
+import math
 from decimal import Decimal
 
 import numpy as np
@@ -26,6 +27,8 @@ def exact_expm1(x):
 
 
 EXACT = {
+    "sin": math.sin,  # which is right to within one ulp of a double, however large x is
+    "cos": math.cos,
     "exp": exact_exp,
     "expm1": exact_expm1,
     "log": Decimal.ln,
@@ -62,6 +65,8 @@ def samples(dtype):
     near = (edges[:, None] * (1 + rng.normal(size=(8, 40)) * np.logspace(-8, -1, 40))).ravel()
     usual = rng.normal(size=600) * np.logspace(-3, 2, 600)
     subnormal = info.smallest_subnormal * rng.integers(1, 2**20, 20)
+    turns = np.pi / 2 * np.concatenate([np.arange(1, 20), rng.integers(1, 2**12, 60)])
+    usual = np.concatenate([usual, turns, 2**8 * turns])
     x = np.concatenate([bits[np.isfinite(bits)], near, usual, subnormal, limits]).astype(dtype)
     return np.concatenate([x, -x])
 
@@ -106,8 +111,39 @@ def test_results_stay_in_range(dtype):
     x = np.concatenate([samples(dtype), np.linspace(-120, 120, 200_001, dtype=dtype)])
     assert 0 <= generated("sigmoid", x).min() < generated("sigmoid", x).max() <= 1
     assert abs(generated("tanh", x)).max() <= 1
+    assert max(abs(generated(name, x)).max() for name in ("sin", "cos")) == 1
     assert generated("exp", x).min() >= 0
     assert generated("expm1", x).min() >= -1
+
+
+def powers(x, y):
+    x, y = (np.resize(each, x.size + -x.size % 16).astype(np.float32) for each in (x, y))
+    module, vector = Module(host()), Type.of(x.dtype, host().lanes(x.dtype))
+    code = module.function("map_power", POINTER, POINTER, POINTER)
+    with code.loop(0, x.nbytes, host().vector_bytes) as at:
+        bases, exponents, results = (each + at for each in code.parameters)
+        power = vector_math.power(code.load(vector, bases), code.load(vector, exponents))
+        code.store(power, results)
+    found, compiled = np.empty_like(x), MachineCode(str(module))
+    compiled.function("map_power", 3)(*map(memory.address, (x, y, found)))
+    with np.errstate(all="ignore"):
+        return found, (x.astype(float) ** y.astype(float))
+
+
+def test_powers_are_within_one_ulp():
+    x = abs(samples(DTYPES[0]))
+    x = x[(x != 0) & (x != 1)]
+    found, exact = powers(x, np.random.default_rng(0).uniform(-104, 88, x.size) / np.log(x))
+    assert (abs(found - exact) <= np.spacing(exact.astype(np.float32))).all()
+
+
+def test_powers_of_whole_and_special_numbers():
+    special = [0.0, -0.0, np.inf, -np.inf, np.nan, 1e38, -1e38, 1, -1, 2, -2, 3, -3, 4, 0.25]
+    found, exact = powers(*np.meshgrid(special, special))
+    with np.errstate(over="ignore"):
+        exact = exact.astype(np.float32)
+    np.testing.assert_array_equal(found, exact)
+    np.testing.assert_array_equal(np.signbit(found[found == 0]), np.signbit(exact[found == 0]))
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

@@ -43,7 +43,7 @@ def power(operation: Any, x: Register) -> Register:
     if exponent == -0.5:  # unlike a root, this power takes −0 and −∞ for 0 and ∞
         return 1 / (x == -math.inf).select(math.inf, x + 0).intrinsic("sqrt")
     if _is_float(x) and calls_pow(exponent):
-        return x.intrinsic("pow", exponent)
+        return vector_math.power(x, x.like(exponent))
     base, result = 1 / x if exponent < 0 else x, None
     for bit in bin(int(abs(exponent)))[:1:-1]:
         if bit == "1":
@@ -54,7 +54,7 @@ def power(operation: Any, x: Register) -> Register:
 
 def tensor_power(a: Register, b: Register) -> Register:
     if _is_float(a):
-        return a.intrinsic("pow", b)
+        return vector_math.power(a, b)
     result, base, bits = Variable(a.like(1)), Variable(a), Variable(b)
     with a.function.loop(0, b.type.bits):
         result.value = ((bits.value & 1) != 0).select(result.value * base.value, result.value)

@@ -10,6 +10,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from decimal import Decimal
+from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +26,7 @@ class _Format(NamedTuple):
     exp_terms: int
     log_terms: int
     wide_log_terms: int
+    sine_terms: int
 
     @property
     def overflow(self) -> float:
@@ -37,7 +39,9 @@ class _Format(NamedTuple):
         return (self.fraction_bits + 4) * math.log(2)
 
 
-_FORMATS = {32: _Format(23, 127, 5, 3, 4), 64: _Format(52, 1023, 10, 7, 10)}
+_FORMATS = {32: _Format(23, 127, 5, 3, 4, 3), 64: _Format(52, 1023, 10, 7, 10, 6)}
+_PI = Decimal("3.14159265358979323846264338327950288419716939937510582097494459")
+_NEAR_ROOT = 3 - 2 * math.sqrt(2)  # the most that |f / (f + 2)| is, for the f of `_mantissa`
 
 
 def _ln2_parts(format: _Format) -> tuple[float, float]:
@@ -76,7 +80,7 @@ def _economised(series: tuple[float, ...], terms: int, low: float, high: float) 
     return left.tolist()
 
 
-def _reduce(x: Register) -> tuple[Register, Register, Register]:
+def _reduce(x: Register, terms: int = 0) -> tuple[Register, Register, Register]:
     """Write exp(x) as 2ⁿ (1 + p). Return p, n, and an integer whose low bits hold n + bias."""
     format = _FORMATS[x.type.bits]
     # Adding this pushes the fraction out of a float, which rounds it to an integer.
@@ -86,7 +90,7 @@ def _reduce(x: Register) -> tuple[Register, Register, Register]:
     short, rest = _ln2_parts(format)
     r, most = n.fma(-rest, n.fma(-short, x)), math.log(2) / 2
     taylor = tuple(1 / math.factorial(k) for k in range(2, 16))
-    series = _polynomial(r, _economised(taylor, format.exp_terms, -most, most))
+    series = _polynomial(r, _economised(taylor, terms or format.exp_terms, -most, most))
     return (r * r).fma(series, r), n, shifted.bits_as("i")
 
 
@@ -152,18 +156,22 @@ def log1p_of_fraction(f: Register) -> Register:
     return _log1p_series(f, _FORMATS[f.type.bits].wide_log_terms, 1 / 3)
 
 
+def _mantissa(x: Register) -> tuple[Register, Register]:
+    """Write a normal number as 2ᵉ (1 + f), with 1 + f between √½ and √2. Return e and f."""
+    bits, digits = x.bits_as("i"), _FORMATS[x.type.bits].fraction_bits
+    exponent = (bits - x.like(math.sqrt(0.5)).bits_as("i")) >> digits
+    f = (bits - (exponent << digits)).bits_as("f") - 1
+    return exponent.to(Type("i", 32)).to(x.type), f
+
+
 def _logarithm(x: Register, combine: Callable[[Register, Register], Register]) -> Register:
     """With x = 2ᵉ m, `combine(e, log m)`."""
     format = _FORMATS[x.type.bits]
     digits = format.fraction_bits
     subnormal = x < 2.0 ** (1 - format.bias)
-    bits = subnormal.select(x * 2.0**digits, x).bits_as("i")
-    # Counting from √½ gives the exponent that leaves m between √½ and √2.
-    exponent = (bits - x.like(math.sqrt(0.5)).bits_as("i")) >> digits
-    f = (bits - (exponent << digits)).bits_as("f") - 1
-    e = exponent.to(Type("i", 32)).to(x.type) - subnormal.select(x.like(digits), 0)
-
-    result = combine(e, _log1p_series(f, format.log_terms, 3 - 2 * math.sqrt(2)))
+    e, f = _mantissa(subnormal.select(x * 2.0**digits, x))
+    e -= subnormal.select(x.like(digits), 0)
+    result = combine(e, _log1p_series(f, format.log_terms, _NEAR_ROOT))
     special = (x == 0).select(-math.inf, (x < 0).select(math.nan, x))
     return ((x > 0) & (x < math.inf)).select(result, special)
 
@@ -184,6 +192,63 @@ def log1p(x: Register) -> Register:
     return result.intrinsic("copysign", x)  # for −0
 
 
+def power(x: Register, y: Register) -> Register:
+    """exp(y log x). The product needs more digits than the result, so float32 goes by float64."""
+    if x.type.bits == 64 or x.function.module.target.pointer_bits < 64:  # which may lack float64
+        return x.intrinsic("pow", y)
+    exponent, f = _mantissa(x.to(Type("f", 64)))
+    logarithm = exponent.fma(math.log(2), _log1p_series(f, 4, _NEAR_ROOT))
+    # Outside these limits, float32 has only 0 and infinity.
+    product = (x == 0).select(-math.inf, logarithm) * y.to(logarithm.type)
+    p, _, biased = _reduce(product.at_most(90).at_least(-110), terms=6)
+    scale = _power_of_two(biased)
+    result = p.fma(scale, scale).to(x.type)
+    is_rare = (x.bits_as("u") >= x.like(math.inf).bits_as("u")) | (result != result)
+    return _rarely(is_rare, lambda: x.intrinsic("pow", y), result)
+
+
+@functools.cache
+def _half_pi_parts(format: _Format, spare: int) -> list[float]:
+    """Numbers that add up to π/2. All but the last give exact products with `spare` bits."""
+    parts, rest = [], Fraction(_PI) / 2
+    for _ in range(3):
+        unit = Fraction(2) ** (math.frexp(rest)[1] - (format.fraction_bits + 1 - spare))
+        parts.append(float(part := round(rest / unit) * unit))
+        rest -= part
+    return [*parts, float(rest)]
+
+
+def _wave(name: str, x: Register, ahead: int) -> Register:
+    """The sine of x plus so many quarter turns. With x = nπ/2 + r, it is ±sin r or ±cos r."""
+    format, size = _FORMATS[x.type.bits], x.intrinsic("fabs")
+    spare, shifter = min(format.fraction_bits // 2 + 1, 20), 1.5 * 2**format.fraction_bits
+    shifted = size.fma(2 / math.pi, shifter)
+    n, r = shifted - shifter, size
+    for part in _half_pi_parts(format, spare):
+        r = n.fma(-part, r)
+    z, most = r * r, (1.01 * math.pi / 4) ** 2
+
+    def series(first: int) -> Register:
+        taylor = tuple((-1) ** (k // 2) / math.factorial(k) for k in range(first, 24, 2))
+        return _polynomial(z, _economised(taylor, format.sine_terms, 0, most))
+
+    sine, cosine = (r * z).fma(series(3), r), (z * z).fma(series(4), z.fma(-0.5, 1))
+    quarters = shifted.bits_as("i") + ahead
+    sign = (quarters >> 1) << (x.type.bits - 1)
+    if not ahead:  # the sine is odd
+        sign ^= x.bits_as("i") ^ size.bits_as("i")
+    result = (((quarters & 1) == 0).select(sine, cosine).bits_as("i") ^ sign).bits_as("f")
+    return _rarely(size > 2**spare, lambda: x.intrinsic(name), result)
+
+
+def sin(x: Register) -> Register:
+    return _wave("sin", x, 0)
+
+
+def cos(x: Register) -> Register:
+    return _wave("cos", x, 1)
+
+
 def per_lane(name: str, x: Register, *others: Register) -> Register:
     """Call the C library's function `name` on each lane."""
     name += "f" if x.type.bits == 32 else ""
@@ -196,7 +261,7 @@ def per_lane(name: str, x: Register, *others: Register) -> Register:
 
 def _rarely(rare: Register, function: Callable[[], Register], usual: Register) -> Register:
     result, code = Variable(usual), usual.function
-    with code.when(rare.any() if rare.type.lanes else rare):
+    with code.when(rare.any() if rare.type.lanes else rare, rarely=True):
         result.value = rare.select(function(), usual)
     return result.value
 
@@ -210,5 +275,5 @@ ON_VECTORS = Maths(
     round=lambda x: x.intrinsic("rint"),
     exp=exp,
     log=log,
-    sin=lambda x: x.intrinsic("sin"),
+    sin=sin,
 )
