@@ -140,7 +140,10 @@ def fitted(grad: Any, like: Any) -> Any:
 def unbroadcast(grad: Any, shape: Shape) -> Any:
     """Sum `grad` down to `shape`: a value that was repeated gets the gradient of every repeat."""
     axes = _repeated_axes(shape, grad.shape)
-    total = grad.sum(axes) if isinstance(grad, Tensor) else ops.summation.quick_total(grad, axes)
+    if isinstance(grad, Tensor):
+        total = grad.sum(axes)
+    else:
+        total = ops.summation.quick_total(grad, axes, grad.ndim == len(shape))
     return total if total.shape == shape else total.reshape(shape)
 
 

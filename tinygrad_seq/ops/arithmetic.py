@@ -73,7 +73,8 @@ class Divide(Elementwise):
         return a / b
 
     def backward(self, grad: Any, out: Any, a: Any, b: Any) -> Any:
-        return lambda: grad / b, lambda: -(grad / b) * out
+        of_a = grad / b
+        return of_a, lambda: -of_a * out
 
 
 class Negative(Elementwise):

@@ -174,6 +174,8 @@ def promote(a: Any, b: Any, floating: bool = False) -> Sequence[Tensor]:
                 return a, b
         elif type(b) in _SCALARS and dtype.kind == "f" and type(a) is not WeakTensor:
             return a, _constant(b, a.array)
+        elif type(b) is int and dtype.kind == "i" and type(a) is Tensor and not floating:
+            return a, wrap(dtype.type(b))
     elif type(a) in _SCALARS and type(b) is Tensor and b.array.dtype.kind == "f":
         return _constant(a, b.array), b
     return promote_all((a, b), floating)
