@@ -124,7 +124,7 @@ class Standardise(Shorthand):
 
     eps: Any
     name = "standardise"
-    keeps = Keeps.INPUTS | Keeps.OUTPUT
+    keeps = Keeps.INPUTS
 
     def forward(self, x: Any) -> Any:
         centred, spread = self._centred(x)
@@ -132,7 +132,12 @@ class Standardise(Shorthand):
 
     def backward(self, grad: Any, out: Any, x: Any) -> Any:
         totals, count = Mean((x.ndim - 1,), True).totals, x.shape[-1]
-        return (grad - (totals(grad) + out * totals(grad * out)) / count) / self._centred(x)[1]
+        centred, spread = self._centred(x)
+        # In the order of the definition, so that a plain loop rounds as its export does.
+        scale = 1 / spread
+        of_spread = -(totals(grad * centred) / spread) * scale
+        of_centred = grad * scale + of_spread / spread / count * centred
+        return of_centred - totals(of_centred) / count
 
     def _centred(self, x: Any) -> tuple[Any, Any]:
         mean = Mean((x.ndim - 1,), True)
