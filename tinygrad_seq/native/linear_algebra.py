@@ -101,13 +101,16 @@ def _offsets(x: Array, start: Register, column: Register) -> Register:
     return start.function.constant(INT.times(lanes), range(lanes)) + (start - column).splat(lanes)
 
 
-def _subtract_row(x: Array, row: Register, factor: Register, other: Register, start: Any) -> None:
-    """`x[row, start:] -= factor * x[other, start:]`."""
+def _subtract_rows(x: Array, row: Register, terms: list[tuple[Register, Any]], start: Any) -> None:
+    """`x[row, start:] -= factor * x[other, start:]`, for each factor and other row in turn."""
     code = row.function
     lanes = _lanes(code, x)
-    scale = factor.splat(lanes)
+    scales = [factor.splat(lanes) for factor, _ in terms]
     with code.loop(start, x.shape[1], lanes) as at:
-        x[row, at] = x.vector((row, at), lanes) - scale * x.vector((other, at), lanes)
+        value = x.vector((row, at), lanes)
+        for scale, (_, other) in zip(scales, terms):
+            value -= scale * x.vector((other, at), lanes)
+        x[row, at] = value
 
 
 def _largest_in_column(x: Array, column: Register, start: Register, stop: int) -> Register:
@@ -136,7 +139,7 @@ def cholesky(code: Function, x: Array, diagonal: Array, noise: float) -> None:
         with code.loop(0, x.shape[1], lanes) as at:
             x[k, at] = (_offsets(x, at, k) < 0).select(0, x.vector((k, at), lanes) / root)
         with code.loop(k + 1, size) as row:
-            _subtract_row(x, row, x[k, row], k, _vector_start(x, row))
+            _subtract_rows(x, row, [(x[k, row], k)], _vector_start(x, row))
 
 
 def lu(code: Function, x: Array, noise: float) -> None:
@@ -150,23 +153,20 @@ def lu(code: Function, x: Array, noise: float) -> None:
     order, sign = x.row(size), Variable(x.number(1))
     with code.loop(0, size) as k:
         order[k] = k.to(sign.type)
-    with code.loop(0, size) as k:
-        other = _largest_in_column(x, k, k, size)
-        with code.when(other != k):
-            with code.loop(0, x.shape[1], lanes) as at:
-                x[k, at], x[other, at] = x.vector((other, at), lanes), x.vector((k, at), lanes)
-            order[k], order[other] = order[other], order[k]
-            sign.value = -sign.value
-
-        pivot, start = x[k, k], _vector_start(x, k)
-        offsets, above = _offsets(x, start, k), x.vector((k, start), lanes)
-        with code.when(pivot != 0), code.loop(k + 1, size) as row:
-            factor = x[row, k] / pivot
-            # The first vector also holds the factors of earlier columns, and takes this one's.
-            old, factors = x.vector((row, start), lanes), factor.splat(lanes)
-            kept = (offsets == 0).select(factors, old)
-            x[row, start] = (offsets > 0).select(old - factors * above, kept)
-            _subtract_row(x, row, factor, k, start + lanes)
+    # The columns of one vector are eliminated first, and one pass then updates all to their right.
+    with code.loop(0, size, lanes) as start:
+        stop = start + lanes
+        with code.loop(start, stop.at_most(size)) as k:
+            other = _largest_in_column(x, k, k, size)
+            with code.when(other != k):
+                with code.loop(0, x.shape[1], lanes) as at:
+                    x[k, at], x[other, at] = x.vector((other, at), lanes), x.vector((k, at), lanes)
+                order[k], order[other] = order[other], order[k]
+                sign.value = -sign.value
+            _eliminate_in_vector(x, k, start, size)
+        if size > lanes:
+            with code.when(stop < size):
+                _update_right_of_vector(x, start, size)
     with code.loop(0, size) as k:
         terms = Variable(x.number(0))
         with code.loop(0, k) as j:
@@ -174,6 +174,33 @@ def lu(code: Function, x: Array, noise: float) -> None:
         x[k, k] = pivot = (x[k, k].intrinsic("fabs") < terms.value * noise).select(0, x[k, k])
         sign.value = (pivot < 0).select(-sign.value, (pivot == 0).select(0, sign.value))
     x[size + 1, 0] = sign.value
+
+
+def _eliminate_in_vector(x: Array, k: Register, start: Register, size: int) -> None:
+    """Below the pivot, column `k` takes the factors. Those of earlier columns stay as they are."""
+    code, lanes = k.function, _lanes(k.function, x)
+    pivot, offsets, above = x[k, k], _offsets(x, start, k), x.vector((k, start), lanes)
+    with code.when(pivot != 0), code.loop(k + 1, size) as row:
+        old, factors = x.vector((row, start), lanes), (x[row, k] / pivot).splat(lanes)
+        kept = (offsets == 0).select(factors, old)
+        x[row, start] = (offsets > 0).blend(old - factors * above, kept)
+
+
+def _update_right_of_vector(x: Array, start: Register, size: int) -> None:
+    """Each element gets its terms in the order of plain elimination, so it rounds the same."""
+    code, lanes = start.function, _lanes(start.function, x)
+    stop, spare = start + lanes, size + 1
+
+    def pivot_row(k: Register) -> Register:  # a pivot of 0 eliminates nothing, and 0 × ∞ is NaN
+        return (x[k, k] != 0).select(k, spare)
+
+    with code.loop(stop, x.shape[1], lanes) as at:
+        x[spare, at] = x.number(0).splat(lanes)
+    with code.loop(start + 1, stop) as row, code.loop(start, row) as k:
+        _subtract_rows(x, row, [(x[row, k], pivot_row(k))], stop)
+    pivots = [(k, pivot_row(k)) for k in (start + n for n in range(lanes))]
+    with code.loop(stop, size) as row:
+        _subtract_rows(x, row, [(x[row, k], other) for k, other in pivots], stop)
 
 
 def qr(code: Function, x: Array, columns: int) -> None:
