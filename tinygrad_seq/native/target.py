@@ -6,13 +6,15 @@ import functools
 import importlib
 import os
 import re
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from tinygrad_seq.native.lock import compiling
 
 OLDEST_LLVMLITE = (0, 45)  # as in pyproject.toml; another package may hold it back
+_SWITCH = "TINYGRAD_SEQ_COMPILE"
+_ENCODED_SWITCH = _SWITCH if os.name == "nt" else _SWITCH.encode()  # as `os.environ` keeps it
 
 
 class Target(NamedTuple):
@@ -64,18 +66,12 @@ def available() -> bool:
     return obstacle() is None
 
 
-_ENVIRON: Any = os.environ
-_SWITCH, _OFF = "TINYGRAD_SEQ_COMPILE", "0"
-if _HAS_DATA := hasattr(_ENVIRON, "_data"):
-    _ENCODED = _ENVIRON.encodekey(_SWITCH), _ENVIRON.encodevalue(_OFF)
-
-
 def compiles_by_default() -> bool:
     """Whether the user has left compiling on."""
     # For a missing name, `get` raises and catches two errors: a tenth of a small compiled call.
-    if _HAS_DATA and os.environ is _ENVIRON:
-        return _ENVIRON._data.get(_ENCODED[0]) != _ENCODED[1]
-    return os.environ.get(_SWITCH) != _OFF
+    if _ENCODED_SWITCH not in getattr(os.environ, "_data", (_ENCODED_SWITCH,)):
+        return True
+    return os.environ.get(_SWITCH) != "0"
 
 
 def is_enabled() -> bool:
