@@ -16,7 +16,6 @@ from tinygrad_seq.ir.primitives import element_cost
 Nest = list[Statement]
 _MAX_NEST = 200  # statements; LLVM's time grows faster than a block's length
 _SLOW = 10  # cycles for each vector, as `exp` takes
-_FEWEST_VECTORS = 4  # for turns to overlap
 _MOST_PARKED = 2048  # elements between two loops, for the nearest cache
 
 
@@ -73,7 +72,7 @@ def _awaited(statements: list[Any], readers: dict[Any, list[Any]], lanes: int) -
         each
         for each in statements
         if min(element_cost(each.operation), waiting[each]) >= _SLOW
-        and _FEWEST_VECTORS * lanes <= each.target.size <= _MOST_PARKED
+        and lanes < each.target.size <= _MOST_PARKED
     }
 
 

@@ -61,7 +61,7 @@ class Stages:
         for stage in stages:
             if isinstance(stage, Region):
                 outputs = [node for node in stage.nodes if node in needed]
-                if not self._as_fused(stage, outputs):
+                if not (_is_elementwise(stage) and self._as_fused(stage, outputs)):
                     self._as_rows(stage, outputs)
             else:
                 self._alone(stage)
@@ -102,21 +102,14 @@ class Stages:
     # Regions
 
     def _as_fused(self, region: Region, outputs: list[Value], spread: bool = False) -> bool:
-        """Use a fused elementwise kernel, if that can be done. Its code serves every shape.
+        """Use a fused kernel, unless the operands' strides forbid it. Its code serves every shape.
 
         With `spread`, each operand is first written out in the full shape.
         """
-        terms = {n: n.inputs[0] for n in region.nodes if isinstance(n.operation, Sum)}
-        (shape, *others) = {terms.get(node, node).shape for node in region.nodes}
+        terms, first = _terms(region), next(iter(region.nodes))
+        shape = terms.get(first, first).shape
         read = dict.fromkeys(each for node in region.nodes for each in node.inputs)
         inputs = [each for each in read if each not in region.nodes]
-        if (
-            others
-            or any(node.size > 1 or node.dtype.itemsize < 8 or node in read for node in terms)
-            or not all(_is_plain_elementwise(node) for node in region.nodes if node not in terms)
-            or any(viewed(each) in region.nodes for each in inputs)
-        ):
-            return False
         operands = list(map(self.array, inputs))
         if spread:
             operands = [self.recorder.contiguous(np.broadcast_to(a, shape)) for a in operands]
@@ -229,6 +222,22 @@ def _with_nothing_else(forward: Any, *arrays: Any) -> list[Any]:
 def _is_plain_elementwise(node: Value) -> bool:
     is_elementwise = primitive(node.operation).instruction is not None
     return is_elementwise and not isinstance(node.operation, CheckIndex)
+
+
+def _terms(region: Region) -> dict[Value, Value]:
+    """What each sum adds up."""
+    return {node: node.inputs[0] for node in region.nodes if isinstance(node.operation, Sum)}
+
+
+def _is_elementwise(region: Region) -> bool:
+    """Whether all has one shape, but for 64-bit totals that the region does not read again."""
+    terms, read = _terms(region), {each for node in region.nodes for each in node.inputs}
+    return (
+        len({terms.get(node, node).shape for node in region.nodes}) == 1
+        and all(node.size == 1 and node.dtype.itemsize >= 8 and node not in read for node in terms)
+        and all(_is_plain_elementwise(node) for node in region.nodes if node not in terms)
+        and not any(viewed(each) in region.nodes for each in read.difference(region.nodes))
+    )
 
 
 def _is_small_mask(node: Value) -> bool:
