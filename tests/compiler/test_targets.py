@@ -11,7 +11,7 @@ from tests.compiler.agreement import traced
 from tinygrad_seq.compiler.codegen import fused
 from tinygrad_seq.compiler.passes.form import Form
 from tinygrad_seq.compiler.runtime import plan, program
-from tinygrad_seq.native import jit, threads, tiles
+from tinygrad_seq.native import blocking, jit, threads, tiles
 from tinygrad_seq.native.target import Target
 
 ELF_AARCH64, MACH_O_ARM64 = (18, b"\xb7\x00"), (4, b"\x0c\x00\x00\x01")
@@ -67,7 +67,8 @@ def test_the_loops_of_an_lstm(target, form, monkeypatch, own_caches):
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_the_matmul(target, dtype):
-    assert "fmla" in assembly(str(tiles.emit_matmul(target, np.dtype(dtype))), target)
+    assert "fmla" in assembly(str(blocking.emit_matmul(target, np.dtype(dtype))), target)
+    assert "fmla" in assembly(str(tiles.emit_edge(target, np.dtype(dtype), 3)), target)
 
 
 @pytest.mark.parametrize("summed", [False, True])

@@ -17,7 +17,9 @@ LAYOUTS = {
 }
 # Around the vector, the tile, and the blocks of rows and of depth.
 SHAPES = [
-    *itertools.product([1, 2, 6, 7, 13], [1, 3, 16, 33], [1, 2, 16, 17, 64, 65]),
+    *itertools.product([1, 2, 3, 6, 7, 13], [1, 3, 16, 33], [1, 2, 16, 17, 41, 64, 65, 120]),
+    (130, 9, 128),  # a transposed left side is copied,
+    (200, 401, 131),  # block by block
     (193, 5, 31),
     (5, 513, 70),
     (1, 1030, 129),

@@ -88,7 +88,7 @@ class MachineCode:
 
     def address(self, name: str) -> int:
         with compiling:  # llvmlite takes a lock of its own here, which must come second
-            return self._engine.get_function_address(name)
+            return self._engine.get_global_value_address(name)
 
     def function(self, name: str, arguments: int = 1) -> Callable[..., None]:
         """A function of integers and addresses. Calling it releases the GIL."""

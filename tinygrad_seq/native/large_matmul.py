@@ -7,6 +7,7 @@ from ours: one such matmul between two scans can halve their speed.
 from __future__ import annotations
 
 import array
+import ctypes
 import functools
 import math
 from collections.abc import Callable
@@ -14,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_seq.native import float_errors, memory, target, threads, tiles
+from tinygrad_seq.native import blocking, float_errors, memory, packing, target, threads, tiles
 from tinygrad_seq.native.jit import MachineCode, keep_forever, symbol
 from tinygrad_seq.native.thresholds import NATIVE_MATMUL_FROM, THREADED_MATMUL_FROM
 from tinygrad_seq.native.values import POINTER
@@ -26,13 +27,13 @@ DEEPEST, DEEPEST_TILED = 1 << 12, 1 << 16
 @functools.cache
 def _machine_code(dtype: np.dtype) -> MachineCode:
     """The matmul for one dtype, compiled on first use."""
-    module = tiles.emit_matmul(target.host(), dtype)
+    module = blocking.emit_matmul(target.host(), dtype)
     code = module.function("pack_and_multiply", POINTER, POINTER)
     table, mailboxes = code.parameters
     # The table holds the two tasks' numbers of parts, and then their arguments.
-    packing, multiplication = table + 16, table + 16 + 8 * len(tiles.Packing._fields)
-    for index, (name, arguments) in enumerate([("pack", packing), ("multiply", multiplication)]):
-        task = code.pointer_to(module.functions[tiles.task_name(name, dtype)])
+    first, second = table + 16, table + 16 + 8 * len(packing.Packing._fields)
+    for index, (name, arguments) in enumerate([("pack", first), ("multiply", second)]):
+        task = code.pointer_to(module.functions[blocking.task_name(name, dtype)])
         code.call(threads.FORK_JOIN, [mailboxes, task, arguments, code.word(table, index)])
     return keep_forever(MachineCode(str(module)))
 
@@ -42,10 +43,23 @@ def _pack_and_multiply(dtype: np.dtype) -> Callable[..., None]:
     return _machine_code(dtype).function("pack_and_multiply", 2)
 
 
-def task_symbol(task: str, dtype: np.dtype) -> str:
-    """The name by which other code calls the tiles' "multiply" or "pack"."""
-    name = tiles.task_name(task, dtype)
-    return symbol(name, lambda: _machine_code(dtype).address(name))
+@functools.cache
+def _with_edge(dtype: np.dtype, vectors: int) -> MachineCode:
+    """The matmul, once its table has the tiles of this `tiles.edge_vectors`."""
+    code = _machine_code(dtype)
+    if vectors:
+        module = tiles.emit_edge(target.host(), dtype, vectors)
+        edge = keep_forever(MachineCode(str(module)))
+        for rows, name in enumerate(module.functions, 1):
+            entry = code.address(tiles.TABLE) + 8 * tiles.place_in_table(rows, vectors)
+            ctypes.c_int64.from_address(entry).value = edge.address(name)
+    return code
+
+
+def task_symbol(task: str, dtype: np.dtype, edge: int = 0) -> str:
+    """The name by which other code calls "pack", or "multiply" for matrices with that `edge`."""
+    name = blocking.task_name(task, dtype)
+    return symbol(f"{name}_{edge}", lambda: _with_edge(dtype, edge).address(name))
 
 
 def matmul(a: Any, b: Any) -> Any:
@@ -118,7 +132,7 @@ def prepared(left: np.ndarray, right: np.ndarray, out: np.ndarray, memory: Any) 
         left, right, out = right.T, left.T, out.reshape(-1, 1)
     (rows, depth), columns = left.shape, right.shape[1]
     parts = threads.get_num_threads() if rows * depth * columns >= THREADED_MATMUL_FROM else 1
-    size, room, packing, multiplication = _plan(
+    size, room, to_pack, multiplication = _plan(
         dtype, rows, depth, columns, left.strides, right.strides, parts
     )
     # A corner is contiguous, and so the quickest to ask.
@@ -126,7 +140,7 @@ def prepared(left: np.ndarray, right: np.ndarray, out: np.ndarray, memory: Any) 
     if size:
         lease = memory.Lease(room + size)
         packed = lease.address + room
-    pack = source, packed, *packing[2:]
+    pack = source, packed, *to_pack[2:]
     addresses = memory.address(left[:1, :1]), packed, 0, memory.address(out), room and packed - room
     multiply = *addresses, *multiplication[len(addresses) :]
     return _pack_and_multiply(dtype), (parts if size else 0, parts, *pack, *multiply), parts, lease
@@ -141,16 +155,17 @@ def _plan(
     left_strides: tuple[int, int],
     right_strides: tuple[int, int],
     parts: int,
-) -> tuple[int, int, tiles.Packing, tiles.Multiplication]:
+) -> tuple[int, int, packing.Packing, tiles.Multiplication]:
     """The bytes for copies of right and of left, and the tasks' arguments without addresses."""
     host = target.host()
-    layout = tiles.panels(host, dtype, depth, columns)
+    _with_edge(dtype, tiles.edge_vectors(host, dtype, columns))
+    layout = packing.panels(host, dtype, depth, columns)
     by_columns = columns > rows and layout.size >= 4 * parts * layout.panel
     in_whole_vectors = right_strides[1] == dtype.itemsize and columns % host.lanes(dtype) == 0
     if in_whole_vectors and rows <= tiles.TILE_ROWS:  # it is read once, so read it where it is
-        layout = tiles.Panels(right_strides[0], tiles.panel_bytes(host), 0)
-    packing = tiles.Packing(0, 0, *right_strides, depth, columns, layout.row, layout.panel, parts)
-    room = tiles.room_to_turn(dtype, rows, columns) * (left_strides[1] != dtype.itemsize)
+        layout = packing.Panels(right_strides[0], tiles.panel_bytes(host), 0)
+    to_pack = packing.Packing(0, 0, *right_strides, depth, columns, layout.row, layout.panel, parts)
+    room = blocking.room_to_turn(dtype, rows, columns) * (left_strides[1] != dtype.itemsize)
     multiplication = tiles.Multiplication(
         left=0,
         right=0,
@@ -168,6 +183,6 @@ def _plan(
         columns=columns,
         row_parts=1 if by_columns else parts,
         column_parts=parts if by_columns else 1,
-        depth_block=tiles.TURNED_DEPTH_BLOCK if room else tiles.DEPTH_BLOCK,
+        depth_block=blocking.TURNED_DEPTH_BLOCK if room else blocking.DEPTH_BLOCK,
     )
-    return layout.size, room * parts, packing, multiplication
+    return layout.size, room * parts, to_pack, multiplication

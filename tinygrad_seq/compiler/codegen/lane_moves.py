@@ -14,8 +14,8 @@ from tinygrad_seq.compiler.loops.views import Buffer
 from tinygrad_seq.native.jit import MachineCode, keep_forever, symbol
 from tinygrad_seq.native.llvm_ir import Function, Module
 from tinygrad_seq.native.memory import ALIGNMENT
+from tinygrad_seq.native.packing import transposed
 from tinygrad_seq.native.target import host
-from tinygrad_seq.native.tiles import transposed
 from tinygrad_seq.native.values import INT, INT32, POINTER, Register, Type
 
 _WIDEST = 128  # bits of a row at a time. Shuffles within so many are the cheapest.

@@ -8,7 +8,7 @@ from tinygrad_seq.compiler.codegen.job import JobEmitter, LoopCode, caller_array
 from tinygrad_seq.compiler.codegen.lane_job import LaneJobEmitter
 from tinygrad_seq.compiler.codegen.register_job import RegisterJobEmitter
 from tinygrad_seq.compiler.loops.layout import JOBS_FOR_A_THREAD, Header, Layout, packed_size
-from tinygrad_seq.native import large_matmul, threads, tiles
+from tinygrad_seq.native import large_matmul, packing, threads, tiles
 from tinygrad_seq.native.llvm_ir import Function, Module, Variable
 from tinygrad_seq.native.target import Target
 from tinygrad_seq.native.values import INT, POINTER, Register, Type
@@ -69,13 +69,13 @@ def _emit_packing(module: Module, layout: Layout) -> Function:
     for matrix, offset in layout.matrices.items():
         (count, depth, columns), (apart, row, column) = matrix.shape, matrix.byte_strides
         source = caller_array(code, matrix.buffer) + matrix.offset * matrix.dtype.itemsize
-        panels = tiles.panels(module.target, matrix.dtype, depth, columns)
+        panels = packing.panels(module.target, matrix.dtype, depth, columns)
         pack = large_matmul.task_symbol("pack", matrix.dtype)
         with code.loop(0, count) as member:
             packed = header.packed + offset + member * packed_size(matrix, module.target)
             given = source + member * apart, packed, row, column, depth, columns
-            packing = tiles.Packing(*given, panels.row, panels.panel, header.threads)
-            code.call(pack, [code.table(packing), code.parameters[1]])
+            arguments = packing.Packing(*given, panels.row, panels.panel, header.threads)
+            code.call(pack, [code.table(arguments), code.parameters[1]])
     return code
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from tinygrad_seq.compiler.loops.kernels import AccumulatingMatmul, TiledMatmul
 from tinygrad_seq.compiler.loops.layout import Header, Layout, packed_size, room_for
 from tinygrad_seq.compiler.loops.views import Buffer, View
-from tinygrad_seq.native import large_matmul, threads, tiles
+from tinygrad_seq.native import blocking, large_matmul, packing, threads, tiles
 from tinygrad_seq.native.llvm_ir import Function
 from tinygrad_seq.native.target import Target
 from tinygrad_seq.native.thresholds import SPLIT_MATRIX_FROM
@@ -56,7 +56,8 @@ def emit_matmul(
             total = start(matrix, stack.target)
             arguments = _summed_over_rows(kernel, total, room, rows, locate, target)
 
-        multiply = large_matmul.task_symbol("multiply", matrix.dtype)
+        edge = tiles.edge_vectors(target, matrix.dtype, matrix.shape[1])
+        multiply = large_matmul.task_symbol("multiply", matrix.dtype, edge)
         if matrix.size < SPLIT_MATRIX_FROM:
             code.call(multiply, [code.table(arguments), 0])
         else:  # with one job and several threads, the threads share the columns
@@ -70,7 +71,7 @@ def _times_matrix(
     kernel: TiledMatmul, packed: Register, rows: Register, locate: Locate, target: Target
 ) -> tiles.Multiplication:
     depth, columns = kernel.matrix.shape
-    panels = tiles.panels(target, kernel.matrix.dtype, depth, columns)
+    panels = packing.panels(target, kernel.matrix.dtype, depth, columns)
     left, left_row = locate(kernel.left, kernel.stack.left)
     out, out_row = locate(kernel.target, kernel.stack.target)
     addend, addend_row = locate(kernel.addend, 0) if kernel.addend else (0, 0)
@@ -89,6 +90,7 @@ def _times_matrix(
         rows=rows,
         depth=depth,
         columns=columns,
+        depth_block=blocking.DEPTH_BLOCK,
     )
 
 
@@ -119,5 +121,5 @@ def _summed_over_rows(
         rows=kernel.target.shape[0],
         depth=rows,
         columns=kernel.target.shape[1],
-        depth_block=tiles.TURNED_DEPTH_BLOCK if is_turned else tiles.UNPACKED_DEPTH_BLOCK,
+        depth_block=blocking.TURNED_DEPTH_BLOCK if is_turned else blocking.UNPACKED_DEPTH_BLOCK,
     )

@@ -14,7 +14,7 @@ from tinygrad_seq.compiler.loops.kernels import (
     buffers_of,
 )
 from tinygrad_seq.compiler.loops.views import Buffer, Space, View
-from tinygrad_seq.native import tiles
+from tinygrad_seq.native import blocking, packing
 from tinygrad_seq.native.memory import ALIGNMENT
 from tinygrad_seq.native.target import Target
 
@@ -156,9 +156,9 @@ def window_records(phases: Phases, layout: Layout, lanes: int) -> int:
 
 
 def room_for(kernel: AccumulatingMatmul) -> int:
-    return tiles.room_to_turn(kernel.target.dtype, *kernel.target.shape)
+    return blocking.room_to_turn(kernel.target.dtype, *kernel.target.shape)
 
 
 def packed_size(matrices: View, target: Target) -> int:
     """The bytes that each matrix of a stack takes once it is packed."""
-    return round_up(tiles.panels(target, matrices.dtype, *matrices.shape[1:]).size)
+    return round_up(packing.panels(target, matrices.dtype, *matrices.shape[1:]).size)
