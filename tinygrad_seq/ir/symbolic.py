@@ -48,10 +48,11 @@ class Symbolic(Builder, Observer):
         array = tensor.array if isinstance(tensor, Tensor) else tensor
         if type(array) is Value:
             return array
-        numbers = np.unique(
+        numbers = np.ravel(
             array[(0,) * array.ndim] if array.size and not any(array.strides) else array
         )
-        if len(numbers) > 1:
+        # `np.unique` would sort them, and import numpy.ma.
+        if not ((numbers == numbers[:1]).all() or np.isnan(numbers).all()):
             return self.add(Constant(array))
         return self.literal(numbers[0] if len(numbers) else 0, (array.shape, array.dtype))
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from tinygrad_seq import ops
 from tinygrad_seq.autograd.mode import thread, varies
-from tinygrad_seq.autograd.operation import Operation, apply
+from tinygrad_seq.autograd.operation import Operation, Shape, apply
 from tinygrad_seq.autograd.tensor import Tensor, WeakTensor, wrap
 from tinygrad_seq.native import memory
 from tinygrad_seq.ops.unsupported import NO_COMPLEX, why_not_numbers
@@ -28,6 +28,11 @@ class Elementwise(Operation):
 
     __slots__ = ()
     elementwise = True
+
+    def infer(self, *inputs: Any) -> tuple[Shape, np.dtype]:
+        """On no elements at all, since a result of the full size would take time and memory."""
+        dtype = Operation.infer(self, *[np.empty(0, each.dtype) for each in inputs])[1]
+        return np.broadcast_shapes(*[each.shape for each in inputs]), dtype
 
 
 @dataclass(unsafe_hash=True, slots=True)

@@ -148,6 +148,30 @@ def _relatives(nodes: list[Value]) -> dict[Value, set[Value]]:
     return found
 
 
+def _when_needed(nodes: list[Value]) -> dict[Value, Value]:
+    """Move elementwise work on the graph's inputs, such as 1 − out², to just before its reader.
+
+    Made earlier, it would be a pass and an array of its own. Give each node, in the new order,
+    with the one whose inputs it waits for.
+    """
+    waiting: dict[Value, None] = {}
+    done: dict[Value, Value] = {}
+
+    def place(node: Value, reader: Value) -> None:
+        for each in map(viewed, node.inputs):
+            if each in waiting:
+                del waiting[each]
+                place(each, reader)
+        done[node] = reader
+
+    for node in nodes:
+        if node.operation.elementwise and done.keys().isdisjoint(map(viewed, node.inputs)):
+            waiting[node] = None
+        else:
+            place(node, node)
+    return done | {node: node for node in waiting}
+
+
 def grouped(graph: Graph, stands_alone: Callable[[Value], bool]) -> list[Region | Value]:
     """Regions, and the nodes that are in none, in an order in which they can run."""
     stages: list[Region | Value] = []
@@ -155,8 +179,8 @@ def grouped(graph: Graph, stands_alone: Callable[[Value], bool]) -> list[Region 
     nodes = [node for node in graph.nodes if node.inputs and not isinstance(node.operation, VIEWS)]
     alone = {node for node in nodes if isinstance(node.operation, Result) or stands_alone(node)}
     relatives = _relatives([node for node in nodes if node not in alone])
-    for node in nodes:
-        earliest = max(stage_of.get(viewed(each), 0) for each in node.inputs)
+    for node, reader in _when_needed(nodes).items():
+        earliest = max(stage_of.get(viewed(each), 0) for each in (*node.inputs, *reader.inputs))
         if isinstance(node.operation, Result):
             stage_of[node] = earliest
             continue
