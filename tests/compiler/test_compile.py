@@ -510,3 +510,12 @@ def test_a_number_that_never_stays_the_same_is_reported():
 def test_it_wants_a_function(wrong):
     with pytest.raises(TypeError, match="a function or a module"):
         ts.compile(wrong)
+
+
+def test_a_long_chain_of_elementwise_operations():
+    def function(x):
+        for _ in range(1200):
+            x = -x
+        return x.sum(0)
+
+    assert_agrees(function, random(3, 4))

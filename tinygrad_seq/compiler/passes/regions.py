@@ -156,19 +156,14 @@ def _when_needed(nodes: list[Value]) -> dict[Value, Value]:
     """
     waiting: dict[Value, None] = {}
     done: dict[Value, Value] = {}
-
-    def place(node: Value, reader: Value) -> None:
-        for each in map(viewed, node.inputs):
-            if each in waiting:
-                del waiting[each]
-                place(each, reader)
-        done[node] = reader
-
     for node in nodes:
         if node.operation.elementwise and done.keys().isdisjoint(map(viewed, node.inputs)):
             waiting[node] = None
-        else:
-            place(node, node)
+            continue
+        needed = [node]
+        for each in needed:
+            needed += [v for v in map(viewed, each.inputs) if waiting.pop(v, False) is None]
+        done |= dict.fromkeys(sorted(needed, key=operator.attrgetter("index")), node)
     return done | {node: node for node in waiting}
 
 
