@@ -17,6 +17,7 @@ import numpy as np
 
 from tinygrad_seq.compiler.loops.layout import JOBS_FOR_A_THREAD, Job
 from tinygrad_seq.native import memory
+from tinygrad_seq.native.target import host
 from tinygrad_seq.native.threads import get_num_threads
 from tinygrad_seq.native.thresholds import SMALLEST_JOB, SPLIT_WEIGHTS_FROM, THREADED_SCAN_FROM
 
@@ -24,7 +25,7 @@ MAX_SLOTS = 64  # rows that a thread takes through time together
 SEGMENT_RECORDS = 4096  # for each job
 SEGMENT_CYCLES = 1e8  # for each thread, forward; backward takes two to three times that
 LEAST_ROWS = 4  # in a job, if a thread has several
-ROWS_TO_FEED_A_THREAD = 6  # with fewer, a thread spends its time waiting for such weights
+ROWS_TO_FEED_A_THREAD = 6  # with fewer, one with vectors of 64 bytes waits for such weights
 
 
 class Segment(NamedTuple):
@@ -61,8 +62,10 @@ def threads_for(row_steps: int, work: Work) -> int:
 
 def _division(rows: int, records: int, work: Work, threads: int) -> tuple[int, int]:
     """How many jobs and how many threads. With one job, the threads share its matmuls."""
-    weight = work.weight_bytes / SPLIT_WEIGHTS_FROM
-    enough = ROWS_TO_FEED_A_THREAD * (2 if weight >= 8 else 1)  # those come from main memory
+    # A single row has no other use for threads.
+    weight = work.weight_bytes / SPLIT_WEIGHTS_FROM * (3 if rows == 1 else 1)
+    enough = ROWS_TO_FEED_A_THREAD * max(host().vector_bytes, 32) / 64
+    enough *= 2 if weight >= 8 else 1  # those come from main memory
     if weight >= 1 and rows < enough * threads:
         return 1, min(threads, int(2 * weight))
     threads = max(1, min(threads, rows, int(2 * records * work.cycles / THREADED_SCAN_FROM)))
