@@ -228,7 +228,9 @@ class Tensor(ArrayMethods, Exits):
 
     @data.setter
     def data(self, value: Any) -> None:
-        if not (type(value) is autograd.handles.Data and value.has_updated(self)):
+        with updating:  # half of another thread's update would make `value` look out of date
+            is_done = type(value) is autograd.handles.Data and value.has_updated(self)
+        if not is_done:
             self.assign(value)
 
     def _renew(self, array: Any, requires_grad: bool) -> None:
