@@ -11,7 +11,8 @@ def test_it_says_what_was_hoisted_fused_and_saved():
     before, during = text.split("Backward:")[0].split("at each step")
     assert "product with a shared [8, 256] matrix" in before
     assert "product with a shared [64, 256] matrix" in during
-    assert "fused loop over [64]: sigmoid x3, tanh x2" in during
+    assert "fused loop over [64]: sigmoid x2, tanh" in during
+    assert "fused loop over [64]: sigmoid, multiply x3, add, tanh" in during
     assert "Saved for backward" in text and "gradient of a shared [64, 256] matrix" in text
 
 

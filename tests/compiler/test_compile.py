@@ -519,3 +519,16 @@ def test_a_long_chain_of_elementwise_operations():
         return x.sum(0)
 
     assert_agrees(function, random(3, 4))
+
+
+def test_a_gradient_that_is_differentiated_again_is_computed_once(monkeypatch):
+    def penalty(W, xs):
+        return (ts.value_and_grad(lambda xs: recurrence(xs, W)[0].sum())(xs)[1] ** 2).sum()
+
+    function, arguments = ts.value_and_grad(penalty), (random(5, 5), random(6, 4, 5, seed=1))
+    assert_agrees(function, *arguments)
+    fast, scans, of = ts.compile(function), [], Run.of
+    monkeypatch.setattr(Run, "of", lambda *given: scans.append(given[3:]) or of(*given))
+    with ts.no_grad():
+        fast(*arguments)
+    assert sum(map(bool, scans)) == 2  # those that were recorded: one each way in time

@@ -46,3 +46,17 @@ def test_backward_uses_the_large_arrays_that_forward_has_done_with():
 
     # The two take a product's gradients in different orders, which is worth one array.
     assert peak(ts.compile(loss), xs) <= peak(loss, xs) + 1.1 * xs.numpy().nbytes
+
+
+def test_a_gradient_inside_the_function_keeps_one_set_of_residuals():
+    xs, layer = ts.ones((3000, 16, 8)), ts.nn.Recurrent(ts.nn.LSTMCell(8, 32))
+
+    def loss(xs):
+        return layer(xs)[1][0].sum()
+
+    def peak_of(function):
+        with mock.patch.object(memory.Lease, "pool", CountingPool()) as pool, ts.no_grad():
+            function(xs)
+        return pool.peak
+
+    assert peak_of(ts.compile(ts.value_and_grad(loss))) <= 1.1 * peak_of(ts.value_and_grad(loss))

@@ -9,16 +9,17 @@ from tests.compiler.agreement import assert_compiles_alike, leaf
 
 @pytest.mark.parametrize("axis", [0, 1, -1])
 @pytest.mark.parametrize("reduce", [ts.logsumexp, ts.max, ts.min, ts.mean])
-def test_it_fuses_into_one_loop(reduce, axis):
+def test_it_fuses_as_elementwise_work_does(reduce, axis):
     def step(x, h):
         return (reduce(-ts.stack([x, h, x * h], axis), axis),) * 2
 
-    xs, h = leaf(5, 2, 9), leaf(2, 9)
+    xs, h = leaf(5, 2, 19), leaf(2, 19)
     assert_compiles_alike(step, xs, h, [xs, h])
     forward = str(ts.explain(step, xs, h)).partition("Backward")[0]
     assert "into a total" not in forward
+    loops = 2 if reduce is ts.logsumexp else 1  # what waits for its exponentials comes later
     with ts.no_grad():
-        assert str(ts.explain(step, xs, h)).count("fused loop") == 1
+        assert str(ts.explain(step, xs, h)).count("fused loop") == loops
 
 
 def test_a_tie_of_three_shares_its_gradient_equally():

@@ -164,7 +164,7 @@ def _through_compound(node: Any, arriving: Gradients, wanted: Collection[Variabl
         found = through(operation.expand, tensors, inputs)
     else:
         flags = [each.requires_grad if wanted is None else each in wanted for each in node.inputs]
-        found = operation.pull_back(tensors, inputs, flags)
+        found = operation.pull_back(tensors, node.out, inputs, flags)
     return found if on_tensors else [None if each is None else plain(each).array for each in found]
 
 

@@ -113,7 +113,9 @@ class Compound(Operation):
         """Which results depend on the `wanted` inputs."""
         raise NotImplementedError
 
-    def pull_back(self, grads: dict[int, Tensor], inputs: list[Tensor], wanted: list[bool]) -> Any:
+    def pull_back(
+        self, grads: dict[int, Tensor], residuals: Any, inputs: list[Tensor], wanted: list[bool]
+    ) -> Any:
         """The gradient of each input, computed by operations that can be recorded."""
         return autograd.backward.through(self.expand, grads, inputs)
 

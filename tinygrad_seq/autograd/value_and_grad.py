@@ -72,7 +72,9 @@ class Gradient(Compound):
     def differentiable_results(self, wanted: Sequence[bool]) -> list[bool]:
         return [True] * len(self.arrays)
 
-    def pull_back(self, grads: dict[int, Tensor], inputs: list[Tensor], wanted: list[bool]) -> Any:
+    def pull_back(
+        self, grads: dict[int, Tensor], residuals: Any, inputs: list[Tensor], wanted: list[bool]
+    ) -> Any:
         again = gradients_of(self.value, self.own, create_graph=True)
         seeds = [(again[index].variable(), each) for index, each in grads.items()]
         found = propagate(

@@ -167,8 +167,10 @@ class Scan(Compound):
     def backward(self, grads: dict[int, Any], residuals: Any, *arrays: Any) -> list[Any]:
         return Scan.runtime.backward(self, grads, residuals, arrays)
 
-    def pull_back(self, grads: dict[int, Tensor], inputs: list[Tensor], wanted: list[bool]) -> Any:
-        return Scan.rule(self, grads, inputs, wanted)
+    def pull_back(
+        self, grads: dict[int, Tensor], residuals: Any, inputs: list[Tensor], wanted: list[bool]
+    ) -> Any:
+        return Scan.rule(self, grads, residuals, inputs, wanted)
 
     def expand(self, *inputs: Tensor) -> list[Tensor]:
         if self.source is not None:

@@ -57,14 +57,24 @@ class Symbolic(Builder, Observer):
         return self.literal(numbers[0] if len(numbers) else 0, (array.shape, array.dtype))
 
 
+class FinalSymbolic(Symbolic):
+    """For a graph that will run as it is."""
+
+    is_final = True
+
+
 def symbol(value: Any, needs_gradient: bool = False) -> Tensor:
     """A leaf of the engine's graph that holds `value`."""
     return wrap(value, Variable(value, None, needs_gradient))
 
 
-def graph_of(function: Callable[..., Sequence[Any]], types: Collection[ValueType]) -> Graph:
+def graph_of(
+    function: Callable[..., Sequence[Any]],
+    types: Collection[ValueType],
+    symbolic: Symbolic | None = None,
+) -> Graph:
     """What `function` does with tensors of these shapes and dtypes."""
-    symbolic = Symbolic()
+    symbolic = symbolic or Symbolic()
     inputs = [symbolic.input(type) for type in types]
     with symbolic.running():
         return Graph(inputs, list(map(symbolic.value, function(*map(wrap, inputs)))))

@@ -23,9 +23,11 @@ from tinygrad_seq.autograd.backward import propagate, through
 from tinygrad_seq.autograd.mode import Observer
 from tinygrad_seq.autograd.operation import Operation
 from tinygrad_seq.autograd.tensor import Tensor, wrap
-from tinygrad_seq.ir.graph import Graph, Step, Value, evaluate, is_view_of
+from tinygrad_seq.ir.graph import Builder, Graph, Step, Value, evaluate, is_view_of
+from tinygrad_seq.ir.primitives import has_linear_rule
 from tinygrad_seq.ir.scan import Axes, Body, Scan
 from tinygrad_seq.ir.symbolic import Symbolic, symbol, with_row_axes
+from tinygrad_seq.ops.products import Matmul
 from tinygrad_seq.ops.shape import BroadcastTo
 from tinygrad_seq.transforms.symbolic_zeros import GATE, Masked, Select, masked
 
@@ -165,7 +167,7 @@ def pull_back(
     xs, state, consts, mask = scan.split(inputs)
     keeping = with_states(scan)
     ys = keeping.split_results(keeping(*inputs))[0]
-    body, backward, positions = going_back(scan, wanted, sorted(grads))
+    body, backward, positions, reused = going_back(scan, wanted, sorted(grads))
     first_state, first_sum = len(step.ys), len(step.ys) + len(state)
     carried = [grads.get(first_state + n) for n in backward.new_state]
     carried = [
@@ -178,12 +180,12 @@ def pull_back(
         carried.append(wrap(np.full(shape, first_state + n in grads)))
     states = [ys[keeping.body.step.ys.index(part)] for part in keeping.body.kept_state]
     arguments: list[list[Any]] = [
-        [*xs, *states, *[grads[n] for n in backward.ys]],
+        [*xs, *states, *[grads[n] for n in backward.ys], *[ys[n] for n in reused]],
         carried,
         [*consts, *[grads[first_sum + n] for n in backward.sums]],
     ]
     places = Axes(
-        (*axes.xs, *axes.state, *[axes.ys[n] for n in backward.ys]),
+        (*axes.xs, *axes.state, *[axes.ys[n] for n in (*backward.ys, *reused)]),
         tuple(axes.state[n] for n in (*backward.new_state, *backward.present)),
         (*axes.consts, *[axes.sums[n] for n in backward.sums]),
         tuple(axes.xs[n] for n in backward.xs),
@@ -199,14 +201,21 @@ def pull_back(
     return without_empty_rows(scan, found, *mask)
 
 
-def going_back(scan: Scan, wanted: Sequence[bool], results: Sequence[int]) -> Any:
-    """The body that runs a backward step; that step; and the input that each result is for."""
-    body, key = scan.body, ("reverse", *wanted, *results)
-    return body.derived(key, lambda: _reversed(body.step, body.needing_gradients(wanted), results))
+class Reversed(NamedTuple):
+    body: Body  # which runs a backward step
+    backward: BackwardStep
+    positions: list[int | None]  # the input whose gradient each result is
+    reused: list[int]  # the ys that it reads, as its last xs
 
 
-def _reversed(step: Step, needing: set[Value], results: Collection[int]) -> Any:
-    backward = differentiate(step, needing, results, Symbolic())
+def going_back(scan: Scan, wanted: Sequence[bool], results: Sequence[int]) -> Reversed:
+    key = "reverse", *wanted, *results
+    return scan.body.derived(key, lambda: _reversed(scan, wanted, results))
+
+
+def _reversed(scan: Scan, wanted: Sequence[bool], results: Collection[int]) -> Reversed:
+    step, symbolic = scan.body.step, Symbolic()
+    backward = differentiate(step, scan.body.needing_gradients(wanted), results, symbolic)
     masks = list(backward.present.values())
     body = Step(
         [*step.xs, *step.state, *backward.ys.values()],
@@ -216,9 +225,26 @@ def _reversed(step: Step, needing: set[Value], results: Collection[int]) -> Any:
         [*backward.state.values(), *[leaving for _, leaving in masks]],
         list(backward.consts.values()),
     )
-    positions = [*backward.xs, *[len(step.xs) + n for n in backward.state], *[None] * len(masks)]
+    positions: list[int | None] = [
+        *backward.xs,
+        *[len(step.xs) + n for n in backward.state],
+        *[None] * len(masks),
+    ]
     positions += [len(step.xs + step.state) + n for n in backward.consts]
-    return Body.of(body), backward, positions
+    reused: list[int] = []
+    if has_linear_rule(scan):  # otherwise it would matter where a later gradient meets the rule
+        ys = symbolic.copy(step.graph(), step.graph().inputs).outputs[: len(step.ys)]
+        for n, y in enumerate(ys):
+            reading = body._replace(xs=[*body.xs, y])
+            if _matmuls(reading) < _matmuls(body):
+                body, reused = reading, [*reused, n]
+    builder, graph = Builder(), body.graph()
+    body = body.with_graph(builder.copy(graph, [builder.input(v.type) for v in graph.inputs]))
+    return Reversed(Body.of(body), backward, positions, reused)
+
+
+def _matmuls(step: Step) -> int:
+    return sum(isinstance(node.operation, Matmul) for node in step.graph().nodes)
 
 
 def with_states(scan: Scan) -> Scan:

@@ -18,12 +18,12 @@ from tinygrad_seq.compiler.passes.top_level import TopLevel
 from tinygrad_seq.compiler.runtime.launch_list import LaunchList, Replay
 from tinygrad_seq.compiler.runtime.stages import Stages
 from tinygrad_seq.ir.graph import Graph, Result, Value, ValueType, evaluate
-from tinygrad_seq.ir.symbolic import Symbolic, as_tensors, graph_of, symbol
+from tinygrad_seq.ir.symbolic import FinalSymbolic, as_tensors, graph_of, symbol
 from tinygrad_seq.native.cache import Recent
 from tinygrad_seq.native.lock import compiling
 from tinygrad_seq.native.threads import chosen_num_threads
 from tinygrad_seq.ops.gathering import CheckIndex
-from tinygrad_seq.transforms.scan_gradient import ScanGradient
+from tinygrad_seq.transforms.scan_gradient import ScanGradient, without_repeats
 
 
 class CompiledFunction(Compound):
@@ -91,10 +91,6 @@ def compiled_formula(formula: Any, types: list[ValueType], is_fixed: bool) -> Co
     return _formulas.get(key) or _formulas.put(key, CompiledFunction(graph, [], len(graph.outputs)))
 
 
-class _Final(Symbolic):
-    is_final = True
-
-
 class _Version(Replay):
     """The lists for one choice of the inputs that need gradients, and one number of threads.
 
@@ -103,10 +99,13 @@ class _Version(Replay):
 
     def __init__(self, function: CompiledFunction, wanted: Sequence[bool]) -> None:
         self.constants = [array for array, _ in function.constants]
-        self.symbolic = symbolic = _Final()
+        self.symbolic = symbolic = FinalSymbolic()
         graph = function.graph
         self.has_gradients = any(isinstance(node.operation, ScanGradient) for node in graph.nodes)
-        graph = graph if self.has_gradients else with_epilogues(with_multiplied_tables(graph))
+        if self.has_gradients:
+            graph = without_repeats(graph, self.constants)
+        else:
+            graph = with_epilogues(with_multiplied_tables(graph))
         inputs = [symbolic.input(each.type) for each in graph.inputs]
         flags = [*wanted, *[False] * len(self.constants)]
         tensors = list(map(symbol, inputs, flags))
