@@ -58,12 +58,25 @@ def emit_matmul(target: Target, dtype: np.dtype) -> Module:
     module, vector = Module(target), Type.of(dtype, target.lanes(dtype))
     emit_tiles(module, vector)
     pack = emit_pack(module, task_name("pack", dtype), vector)
-    _emit_multiply(module, task_name("multiply", dtype), vector, pack)
+    _emit_multiply(module, task_name("multiply", dtype), vector, _emit_blocks(module, vector, pack))
     return module
 
 
-def _emit_multiply(module: Module, name: str, vector: Type, pack: Function) -> None:
+def _emit_multiply(module: Module, name: str, vector: Type, in_blocks: Function) -> None:
+    """One strip covers a few rows. Working out their blocks would take as long as a small one."""
     code = module.function(name, POINTER, INT)
+    given = read_table(code, Multiplication, 5)
+    is_one_strip = (given.rows <= TILE_ROWS) & (given.rows > 0) & (given.depth <= given.depth_block)
+    is_one_strip &= given.row_parts * given.column_parts == 1
+    with code.when(is_one_strip):
+        sizes = given.addend_row, given.depth, given.columns, given.right_panel
+        call_tile(code, given.rows, Strip(code.parameters[0], *given[:4], *sizes), vector.lanes)
+    with code.when(~is_one_strip):
+        code.call(code.pointer_to(in_blocks), code.parameters)
+
+
+def _emit_blocks(module: Module, vector: Type, pack: Function) -> Function:
+    code = module.function("in_blocks", POINTER, INT)
     table, part = code.parameters
     given = read_table(code, Multiplication, 5)
     vectors = tile_vectors(module.target)
@@ -124,6 +137,7 @@ def _emit_multiply(module: Module, name: str, vector: Type, pack: Function) -> N
                     ahead=ahead + turn * ALIGNMENT % panel_bytes(module.target),
                 )
                 call_tile(code, height, strip, vector.lanes)
+    return code
 
 
 def _tile_rows(code: Function, rows: Register) -> Iterator[tuple[Register, Register, Register]]:
