@@ -1,8 +1,8 @@
-"""Simulations of living things, fitted by gradient."""
+"""Simulations of nature, fitted by gradient."""
 
 import numpy as np
 
-from benchmarks.research import floats, integers, job, normal, projected_scan
+from benchmarks.research import floats, integers, job, normal, projected_scan, weights
 
 
 @job("SIR epidemic", days=365, regions=20, ages=8)
@@ -52,3 +52,38 @@ def spiking_network(m, time, batch, inputs, neurons):
     p = {"W": normal(0, inputs, neurons, scale=0.3), "U": normal(1, neurons, neurons, scale=0.1)}
     p = {name: np.round(1024 * each) / 1024 for name, each in p.items()}
     return m.value_and_grad(loss), p, floats(integers(2, 10, time, batch, inputs) == 0)
+
+
+@job("coupled oscillators", time=300, batch=4, oscillators=24)
+def coupled_oscillators(m, time, batch, oscillators):
+    """Kuramoto's model, whose couplings and frequencies are tuned for synchrony."""
+
+    def loss(p, start):
+        def step(_, phases):
+            pull = (p["couplings"] * m.sin(phases[:, None, :] - phases[:, :, None])).sum(-1)
+            phases = phases + 0.01 * (p["frequencies"] + pull)
+            return m.cos(phases).mean(-1) ** 2 + m.sin(phases).mean(-1) ** 2, phases
+
+        return -m.scan(step, m.zeros(time), start)[0].mean()
+
+    p = {"frequencies": normal(0, oscillators), "couplings": weights(1, oscillators, oscillators)}
+    return m.value_and_grad(loss), p, normal(2, batch, oscillators)
+
+
+@job("rainfall and runoff", days=1000, basins=100)
+def rainfall_and_runoff(m, days, basins):
+    """Rain runs off by a power of the soil's wetness, and then drains from a tank."""
+
+    def loss(p, rains, flows):
+        capacity, exponent, rate = 5 + m.exp(p[0] / 4), 1 + m.sigmoid(p[1]), m.sigmoid(p[2]) / 2
+
+        def step(rain, state):
+            soil, tank = state
+            runoff = rain * (soil / capacity) ** exponent
+            flow = rate * (tank + runoff)
+            return flow, (m.clip(0.9 * soil + rain - runoff, 0.01, 5.0), tank + runoff - flow)
+
+        return ((m.scan(step, rains, (m.ones(basins), m.ones(basins)))[0] - flows) ** 2).mean()
+
+    rains, flows = (abs(normal(seed, days, basins)) for seed in (1, 2))
+    return m.value_and_grad(loss), normal(0, 3, basins), rains, flows
