@@ -99,6 +99,13 @@ def test_a_habit_gets_its_advice(line, advice):
         exec(line, {"X": X, "ts": ts, "nn": nn, "cells": cells})
 
 
+@pytest.mark.parametrize("seed", [None, 1.0])
+def test_pytorchs_keyword_for_grad(seed):
+    x = ts.tensor(2.0, requires_grad=True)
+    with pytest.raises(TypeError, match=r"argument 'retain_graph'.*graph is kept"):
+        ts.grad(x * x, x, seed, retain_graph=True)
+
+
 def test_right_code_is_left_alone():
     rows, columns = map(list, (X.max(axis=1), X.max(axis=0)))
     assert (len(rows), len(columns)) == (3, 4)

@@ -6,7 +6,7 @@ from typing import Any, Never
 
 import numpy as np
 
-from tinygrad_seq import ops
+from tinygrad_seq import autograd, ops
 from tinygrad_seq.autograd import handles  # noqa: F401  # a Tensor finds them through the package
 from tinygrad_seq.autograd.backward import from_other_results, propagate
 from tinygrad_seq.autograd.mode import is_traced, override, report_effect, varies
@@ -72,7 +72,7 @@ def grad(y: Any, wrt: Any, grad: Any = None, create_graph: bool = False, **guess
         create_graph: record the computation, so that the result can be differentiated again.
     """
     if guesses:
-        refuse_keywords(grad, guesses)
+        refuse_keywords(autograd.gradients.grad, guesses)  # the argument hides this function
     ys, y_structure = flatten(y)
     arriving = [None] * len(ys) if grad is None else leaves_like(y_structure, grad)
     if isinstance(y, Tensor):
