@@ -69,8 +69,9 @@ def _emit_multiply(module: Module, name: str, vector: Type, in_blocks: Function)
     is_one_strip = (given.rows <= TILE_ROWS) & (given.rows > 0) & (given.depth <= given.depth_block)
     is_one_strip &= given.row_parts * given.column_parts == 1
     with code.when(is_one_strip):
+        arrays = given.left, given.right, given.addend, given.out
         sizes = given.addend_row, given.depth, given.columns, given.right_panel
-        call_tile(code, given.rows, Strip(code.parameters[0], *given[:4], *sizes), vector.lanes)
+        call_tile(code, given.rows, Strip(code.parameters[0], *arrays, *sizes), vector.lanes)
     with code.when(~is_one_strip):
         code.call(code.pointer_to(in_blocks), code.parameters)
 
