@@ -97,6 +97,17 @@ def test_no_step_passes_over_the_memory_or_saves_it(update):
     assert not any(f"{size}" in text.replace(in_place, "") for size in (f" {SLOTS},", "[280]"))
 
 
+def test_a_large_batch_of_narrow_memories_stays_in_place():
+    rows, index = np.arange(64), np.zeros((20, 64), int)
+
+    def step(given, memory):
+        h = ts.tanh(given[0] + memory[rows, given[1]])
+        return h, memory.at[rows, given[1]].set(h)
+
+    text = str(ts.explain(step, (leaf(20, 64, 3), index), leaf(64, 100, 3)))
+    assert text.count("updated in place") == 2
+
+
 def test_resets_leave_it_in_place():
     text = str(ts.explain(*arguments(read_then_set), **OPTIONS[-1]))
     assert text.count("updated in place") == 2

@@ -19,6 +19,8 @@ EPILOGUE_FROM, EPILOGUE_MATRIX_UP_TO = 8, 1 << 16
 OWN_FORM_FROM = 256  # rows times steps
 # Copying the transposed left side of a product before the tiles read it.
 TURNED_LEFT_FROM = 128  # rows and columns of the result
+# Updating a part of the state where it lies. A smaller one is quickly copied, in any order.
+IN_PLACE_FROM = 256  # elements
 # Tiles for the gradient of a matrix that each row has for itself.
 OWN_MATRIX_FROM = 256  # elements
 

@@ -24,10 +24,10 @@ from tinygrad_seq.compiler.loops.kernels import (
 from tinygrad_seq.compiler.loops.layout import Carry
 from tinygrad_seq.compiler.loops.views import Buffer, Space, View, temporary
 from tinygrad_seq.compiler.passes.vanishing import Vanish
+from tinygrad_seq.native.thresholds import IN_PLACE_FROM
 from tinygrad_seq.ops.selection import Where
 
 Copies = dict[Statement, Buffer]  # and the version that each one reads
-IN_PLACE_FROM = 256  # elements. Fewer are quickly copied, and that leaves the order free.
 
 
 def update_in_place(

@@ -25,9 +25,10 @@ from tinygrad_seq.ir.primitives import LIBRARY_CALL, element_cost, primitive
 from tinygrad_seq.ir.scan import Axes, Body, Scan
 from tinygrad_seq.native import target
 from tinygrad_seq.native.target import Target
-from tinygrad_seq.native.thresholds import OWN_FORM_FROM
+from tinygrad_seq.native.thresholds import IN_PLACE_FROM, OWN_FORM_FROM
 from tinygrad_seq.ops.gathering import Gather, ScatterAdd
 from tinygrad_seq.ops.products import Matmul
+from tinygrad_seq.ops.updates import Scatter
 
 MOST_ELEMENTS = 4096  # that a row keeps. A whole block's must stay in the second-level cache.
 _MOVING = 4  # an element of each row of a block, in or out
@@ -109,8 +110,13 @@ def _estimate(body: Body, axes: Axes, wanted: Sequence[bool]) -> Estimate:
     kept = [const for const, axis, is_wanted in consts if is_wanted or axis is not None]
     moved = sum(each.size for each in step.xs + step.ys)
     size = moved + largest + sum(each.size for each in (*kept, *step.state, *step.sums))
-    # A routine has vectors of its own.
-    if size > MOST_ELEMENTS or any(primitive(v.operation).lowering == "routine" for v in made):
+    has_routine = any(primitive(v.operation).lowering == "routine" for v in made)
+    memories = {part.type for part in step.state if part.size >= IN_PLACE_FROM}
+    writes = any(
+        isinstance(v.operation, (Scatter, ScatterAdd)) and v.type in memories for v in made
+    )
+    # A routine has vectors of its own, and only along a row is a memory updated in place.
+    if size > MOST_ELEMENTS or has_routine or writes:
         return Estimate(lanes, Cycles(0, math.inf), fits_registers)
     shared = {const for const, axis in zip(step.consts, axes.consts) if axis is None}
     row, block = _cycles(graph, shared, lanes)
