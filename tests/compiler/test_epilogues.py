@@ -75,6 +75,31 @@ def test_tails(name, time, batch, row_outputs):
     assert (row_outputs[0] < HIDDEN) == (name in MOVED)
 
 
+@pytest.mark.parametrize("time, batch", [(5, 5), (6, 4), (7, 1)])
+@pytest.mark.parametrize("name", [*MOVED, "returned too", "as wide", "after their own mean"])
+def test_tails_with_the_batch_axis_first(name, time, batch, row_outputs):
+    def tail(ys, other, V):
+        return (MOVED | LEFT)[name](ys.swapaxes(0, 1), other.swapaxes(0, 1), V)
+
+    assert_agrees(after_scan(tail), *arguments(time, batch))
+    assert (row_outputs[0] < HIDDEN) == (name in MOVED)
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_outputs_that_are_read_both_ways_round(first):
+    def function(xs, W, other, V):
+        def step(x, h):
+            h = ts.tanh(x + h @ W)
+            return (h, h * x, h[:, :2]), h
+
+        ys, _ = ts.scan(step, xs, xs[0])
+        terms = [(y.swapaxes(0, n ^ first) ** 2).sum(-1) for n, y in enumerate(ys[:2])]
+        return *terms, ys[2].swapaxes(0, 1), (ys[0].swapaxes(0, 1) * ys[1]).sum(-1)
+
+    assert_agrees(function, *arguments(4, 4))
+    assert_agrees(lambda *given: function(*given)[:3], *arguments(4, 4))
+
+
 @pytest.mark.parametrize("read", [{0}, {1}, {2}])
 def test_a_loss_on_some_results(read):
     assert_agrees(after_scan(MOVED["two losses"]), *arguments(5, 3), read=read)

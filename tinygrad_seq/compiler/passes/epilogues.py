@@ -20,7 +20,7 @@ from tinygrad_seq.native.thresholds import EPILOGUE_FROM, EPILOGUE_MATRIX_UP_TO
 from tinygrad_seq.ops.gathering import CheckIndex
 from tinygrad_seq.ops.products import Matmul
 from tinygrad_seq.ops.reductions import Sum
-from tinygrad_seq.ops.shape import Reshape
+from tinygrad_seq.ops.shape import Reshape, Transpose
 
 _MOST_NODES = 100  # or the step would be slow to compile
 
@@ -29,13 +29,16 @@ class Epilogue:
     """What is computed from a scan's outputs, each row at each step by itself.
 
     Attributes:
+        ys: the outputs that the nodes may read, each with the result that it is or views.
+        is_turned: whether those have the batch axis before time, as with `batch_first`.
         terms: for each sum over all steps and rows, the sum within one. That is among the `nodes`.
     """
 
     def __init__(self, node: Value) -> None:
         self.node, self.rows = node, node.operation.length * node.operation.rows
         self.results: list[Value] = []
-        self.ys: list[Value] = []  # those of them that the nodes may read
+        self.ys: dict[Value, Value] = {}
+        self.is_turned = False
         self.nodes: dict[Value, None] = {}
         self.terms: dict[Value, Value] = {}
 
@@ -48,8 +51,14 @@ class Epilogue:
         operation = node.operation
         if isinstance(operation, Result):
             self.results.append(node)
-            if operation.index < len(scan.axes.ys) and (operation.axis == 1 or scan.rows == 1):
-                self.ys.append(node)
+            if not self.is_turned and self._is_y(node):
+                self.ys[node] = node
+            return
+        if scan.rows > 1 and operation == _turning(node.ndim) and self._is_y(node.inputs[0]):
+            if not (self.is_turned or self.nodes):
+                self.is_turned, self.ys = True, {}
+            if self.is_turned:
+                self.ys[node] = node.inputs[0]
             return
         if len(self.nodes) >= _MOST_NODES or not _suits_step(node):
             return
@@ -66,13 +75,26 @@ class Epilogue:
             self.terms[node] = term = Builder().add(within, *node.inputs)
             self.nodes[term] = None
 
+    def _is_y(self, value: Value) -> bool:
+        scan, result = self.node.operation, value.operation
+        is_sequence = isinstance(result, Result) and result.index < len(scan.axes.ys)
+        return is_sequence and (result.axis == 1 or scan.rows == 1)
+
+    def unread(self, needed: set[Value]) -> set[Value]:
+        """The scan's results that nothing else needs."""
+        return set(self.ys.values()) - needed - {self.ys[y] for y in needed & self.ys.keys()}
+
     def pays(self, needed: set[Value]) -> bool:
         """Whether much less would pass through memory."""
         read = {viewed(each) for node in self.nodes for each in node.inputs}
-        spared = sum(y.size for y in self.ys if y in read and y not in needed)
+        spared = sum(y.size for y in self.unread(needed) & read)
         early = [v for v in read if v not in self and v.inputs and type(v.operation) is not Result]
         stored = early + [node for node in self.nodes if node in needed]
         return spared >= max(EPILOGUE_FROM * self.rows, 2 * sum(each.size for each in stored))
+
+
+def _turning(ndim: int) -> Transpose:
+    return Transpose((1, 0, *range(2, ndim)))
 
 
 def _suits_step(node: Value) -> bool:
@@ -103,19 +125,19 @@ def with_epilogues(graph: Graph) -> Graph:
 
     terms = {total: term for each in found.values() for total, term in each.terms.items()}
     inputs = {node: [terms[node]] if node in terms else node.inputs for node in graph.nodes}
-    owner = {v: each for each in found.values() for v in (*each.ys, *each.nodes)}
+    owner = {v: each for each in found.values() for v in (*each.ys, *each.ys.values(), *each.nodes)}
     needed = {v for n in graph.nodes for v in inputs[n] if owner.get(v) is not owner.get(n)}
     needed.update(graph.outputs)
     if not (chosen := {each.node: each for each in found.values() if each.pays(needed)}):
         return graph
 
-    builder = Builder()
+    builder, moved = Builder(), {v for v, each in owner.items() if each.node in chosen}
     new = {value: builder.input(value.type) for value in graph.inputs}
     # An epilogue's other inputs must now come before its scan.
     for node in sorted(graph.nodes, key=latest.__getitem__):
         if node in chosen:
             new |= _extended(chosen[node], needed, new, builder)
-        elif not (node in new or (node in owner and owner[node].node in chosen)):
+        elif node not in new and (node in needed or node not in moved):
             operands = inputs[node] if new.keys() >= set(inputs[node]) else node.inputs
             new[node] = builder.add(node.operation, *map(new.__getitem__, operands))
     return Graph([new[each] for each in graph.inputs], [new[each] for each in graph.outputs])
@@ -131,20 +153,24 @@ def _extended(
     body, inner = scan.body.step.graph(), Builder()
     step = scan.body.step.with_graph(inner.copy(body, [inner.input(v.type) for v in body.inputs]))
 
+    def turned(value: Value) -> Value:
+        return builder.add(_turning(value.ndim), value) if epilogue.is_turned else value
+
+    sizes = (scan.rows, scan.length) if epilogue.is_turned else (scan.length, scan.rows)
     xs, state, consts, _ = scan.split([new[each] for each in epilogue.node.inputs])
     more_xs, given = [], []
     for outer, row in zip(one.xs, one.step.xs):
         if outer in epilogue.ys:
-            own = step.ys[outer.operation.index]
+            own = step.ys[epilogue.ys[outer].operation.index]
         else:
             more_xs.append(own := inner.input(((1, *row.shape), row.dtype)))
-            xs.append(builder.add(Reshape((scan.length, scan.rows, *row.shape)), new[outer]))
+            xs.append(turned(builder.add(Reshape((*sizes, *row.shape)), new[outer])))
         given.append(inner.add(Reshape(row.shape), own))
     more_consts = [inner.input(each.type) for each in one.step.consts]
     consts += map(new.__getitem__, one.consts)
     made = inner.copy(one.step.graph(), given + more_consts).outputs
 
-    unread = {y.operation.index for y in epilogue.ys if y not in needed}
+    unread = {y.operation.index for y in epilogue.unread(needed)}
     kept = [n for n in range(len(scan.results())) if n not in unread]
     kept_ys = [n for n in kept if n < len(step.ys)]
     step = step._replace(
@@ -160,7 +186,7 @@ def _extended(
     scan = replace(scan, body=Body.of(step), axes=axes, source=None)
     node = builder.add(scan, *xs, *state, *consts)
     results = [builder.add(each, node) for each in scan.results()]
-    found = {v: builder.add(Reshape(v.shape), y) for v, y in zip(outputs, results)}
+    found = {v: builder.add(Reshape(v.shape), turned(y)) for v, y in zip(outputs, results)}
     own_results = dict(zip(kept, results[len(made) :]))
     return found | {
         v: own_results[v.operation.index]
