@@ -307,7 +307,9 @@ class RandomScan:
 
         def with_epilogue(xs, state):
             ys, final = scanned(xs, state)
-            reduces = [y.ndim > 2 and y.dtype.char in "fd" and n != 1 for n, y in enumerate(ys)]
+            reduces = [
+                y.ndim > 2 and y.size and y.dtype.char in "fd" and n != 1 for n, y in enumerate(ys)
+            ]
             return [(y * y).mean(-1) if flag else y for y, flag in zip(ys, reduces)], final
 
         def all_at_once(xs, state):
