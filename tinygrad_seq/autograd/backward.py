@@ -41,8 +41,7 @@ def _chain_rule(
             yield result, grad
 
         operation = node.operation
-        is_usual = type(grad) in BARE and grad.size < LARGE and not operation.is_compound
-        if is_usual and not observers:
+        if type(grad) in BARE and grad.size < LARGE and not (operation.is_compound or observers):
             match node.arrays:  # the last way would do for all, but is slower
                 case [a, b]:
                     grads = operation.backward(grad, node.out, a, b)
@@ -50,15 +49,14 @@ def _chain_rule(
                     grads = operation.backward(grad, node.out, x)
                 case arrays:
                     grads = operation.backward(grad, node.out, *arrays)
+            accumulate(sums, node.inputs, grads, wanted)
         else:
             arriving[result] = grad
             if results and results[-1].creator is node:
                 continue
+            leaving: Any = [None] * len(node.inputs) if observers else None
             grads = _any_rule(node, result, arriving, wanted)
-
-        leaving: Any = [None] * len(node.inputs) if observers else None
-        accumulate(sums, node.inputs, grads, wanted, leaving)
-        if arriving:
+            accumulate(sums, node.inputs, grads, wanted, leaving)
             for observer in observers:
                 seen = [list(map(plain, each)) for each in (arriving.values(), leaving)]
                 observer.on_backward(node, list(arriving), *seen)
