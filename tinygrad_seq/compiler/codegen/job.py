@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from tinygrad_seq.compiler.codegen.matmul import emit_matmul
 from tinygrad_seq.compiler.codegen.nest import NestEmitter
+from tinygrad_seq.compiler.codegen.prefetching import Fetch, shares
 from tinygrad_seq.compiler.loops.fusion import Nest
 from tinygrad_seq.compiler.loops.hoisting import Phases, Stage
 from tinygrad_seq.compiler.loops.kernels import InnerLoop, buffers_of
@@ -21,8 +22,8 @@ from tinygrad_seq.native.values import INT, POINTER, Register
 from tinygrad_seq.ops.gathering import CheckIndex
 
 _TABLES = Job._fields[Job._fields.index("starts") :]
-_PREFETCH_RECORDS = 16
-_PREFETCH_BYTES = 2048  # the processor sees longer runs coming by itself
+_PREFETCH_RECORDS = 8
+_PREFETCH_BYTES = 1 << 15  # of more, too little would stay in the cache until it is used
 
 
 class LoopCode(NamedTuple):
@@ -221,8 +222,7 @@ class JobEmitter:
     def _row_by_row(self, nests: list[Nest], records: Records) -> None:
         code = self.code
         with code.loop(0, records.size) as index:
-            if not records.is_repeated:
-                self._prefetch(nests, records.first + index, records.size)
+            fetches = [] if records.is_repeated else self._upcoming(nests, records, index)
             time, row = self._time_and_row(records.first + index)
 
             def pointer(buffer: Buffer) -> Register:
@@ -230,8 +230,8 @@ class JobEmitter:
                     return self._in_callers(buffer, time, row)
                 return self._in_record(records, buffer, index)
 
-            for nest in nests:
-                NestEmitter(code, nest, pointer, self._report).emit()
+            for nest, share in zip(nests, shares(fetches, nests)):
+                NestEmitter(code, nest, pointer, self._report).emit(share)
 
     def _in_record(self, records: Records, buffer: Buffer, index: Register) -> Register:
         origin, stride = self._origin(records, buffer)
@@ -251,32 +251,32 @@ class JobEmitter:
         data, per_step, per_row = self.steps[buffer]
         return data + (time * per_step + row * per_row)
 
-    def _prefetch(self, nests: list[Nest], record: Register, run: Register) -> None:
-        """Ask for a later record's part of the caller's arrays, which another core may hold.
-
-        Backward also asks for residuals. It takes each `run` of records in rising order, so the
-        processor would not see them coming.
-        """
+    def _upcoming(self, nests: list[Nest], records: Records, index: Register) -> list[Fetch]:
+        """What the nests will use of a later record: of the caller's arrays, and its residuals."""
         code, job = self.code, self.job
+        ahead = code.integer(_PREFETCH_RECORDS)
+        if self.loop.is_backward:  # which goes up through these records, and then to earlier ones
+            earlier = (ahead - 2 * records.size).at_most(-_PREFETCH_RECORDS)
+            ahead = (index + ahead < records.size).select(ahead, earlier)
+        last = code.word(job.starts, job.steps) - 1
+        record = (records.first + index + ahead).at_least(0).at_most(last)
+        time, row = self._time_and_row(record)
+
         statements = [statement for nest in nests for statement in nest]
         written = {statement.target.buffer for statement in statements}
         buffers = dict.fromkeys(each for statement in statements for each in buffers_of(statement))
-        record += -run.at_least(_PREFETCH_RECORDS) if self.loop.is_backward else _PREFETCH_RECORDS
-        record = record.at_least(0).at_most(code.word(job.starts, job.steps) - 1)
-        time, row = self._time_and_row(record)
-        for buffer in buffers:
-            if buffer.space is Space.STEP and buffer.nbytes <= _PREFETCH_BYTES:
-                start = self._at_step(buffer, time, row)
-                for offset in range(0, buffer.nbytes, ALIGNMENT):
-                    code.prefetch(start + offset, level=2, to_write=buffer in written)
-        saved = [b for b in buffers if b.space is Space.RESIDUALS and self.loop.is_backward]
-        first = min((each.offset for each in saved), default=0)
-        last = max((each.offset + each.nbytes for each in saved), default=0)
-        if 0 < last - first <= 2 * _PREFETCH_BYTES:
-            start = self._residuals(record)
-            with code.loop(first, last, 2 * ALIGNMENT) as at:
-                for line in (0, ALIGNMENT):
-                    code.prefetch(start + at + line, level=2)
+        fetches = [
+            Fetch(self._at_step(each, time, row), range(0, each.nbytes, ALIGNMENT), each in written)
+            for each in buffers
+            if each.space is Space.STEP
+        ]
+        if saved := [each for each in buffers if each.space is Space.RESIDUALS]:
+            ends = min(b.offset for b in saved), max(b.offset + b.nbytes for b in saved)
+            to_write = not self.loop.is_backward
+            fetches.append(Fetch(self._residuals(record), range(*ends, ALIGNMENT), to_write))
+        return [
+            each for each in fetches if each.offsets.stop - each.offsets.start <= _PREFETCH_BYTES
+        ]
 
     def _residuals(self, record: Register) -> Register:
         return self.header.residuals + (self.job.first_record + record) * self.loop.residuals

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Container, Iterator
+import math
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tinygrad_seq.compiler.codegen.call import emit_call
+from tinygrad_seq.compiler.codegen.prefetching import Fetch, spread
 from tinygrad_seq.compiler.codegen.statements import (
     Report,
     combined,
@@ -70,8 +72,9 @@ class NestEmitter:
         if target.lookup and (target.lookup.indices.strides[-1] or not target.strides[-1]):
             self.lanes = 1  # two lanes might add to one place
 
-    def emit(self) -> None:
+    def emit(self, fetches: Sequence[Fetch] = ()) -> None:
         first = self.nest[0]
+        self.prefetch = spread(fetches, math.prod(self.outer) * -(-self.length // self.lanes))
         if isinstance(first.operation, Where) and first.target in first.operands[1:]:
             # Part of the state is reset in place. At most steps that would change nothing.
             chosen = self._load(first.operands[0], Chunk(0, self.lanes), {})
@@ -172,6 +175,7 @@ class NestEmitter:
 
     def _body(self, chunk: Chunk, totals: dict[Statement, Variable]) -> None:
         known: dict[View, Register] = {}
+        self.prefetch()
         for statement in self.nest:
             operands = [self._read(view, chunk, known) for view in statement.operands]
             if statement.combine is None:
