@@ -13,12 +13,12 @@ import _install_hint  # noqa: F401
 import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.font_manager import get_font_names
+from matplotlib.text import Text
 from readers import explained
 from tqdm import tqdm
 
 import tinygrad_seq as ts
-from tinygrad_seq import cells, nn, optim
+from tinygrad_seq import cells, nn, optim, viz
 
 # Each is built as cell(n_in, n_hidden). Add your own here, and --cell offers it in every example.
 CELLS: dict[str, Callable[[int, int], nn.Cell]] = {
@@ -43,7 +43,6 @@ CELLS: dict[str, Callable[[int, int], nn.Cell]] = {
 }
 # A run can only go on with the values of these that it began with.
 FIXED_OPTIONS = ("cell", "hidden", "dropout", "batch_size", "lr", "weight_decay", "seed")
-CJK_FONTS = {"Noto Sans CJK JP", "Hiragino Sans", "Yu Gothic"}  # Linux, macOS, Windows
 
 
 def bounded(kind: type, low: float, high: float, wanted: str) -> Callable[[str], Any]:
@@ -190,14 +189,17 @@ def resume(path: Path, new: dict[str, Any], model: nn.Module, optimizer: optim.A
 
 
 def new_figure(width: float, height: float) -> Figure:
-    """A figure of so many inches, whose labels may be Japanese or hold dollar signs."""
-    fonts = ["DejaVu Sans", *sorted(CJK_FONTS.intersection(get_font_names()))]
-    matplotlib.rcParams.update({"font.family": fonts, "text.parse_math": False})
+    """A figure of so many inches, whose labels may hold dollar signs."""
+    matplotlib.rcParams["text.parse_math"] = False
     return Figure((width, height), dpi=120, layout="constrained")
 
 
 def save_figure(figure: Figure, path: Path) -> None:
-    """Write the figure, and say where."""
+    """Write the figure, in fonts that have its labels' characters, and say where."""
+    labels = figure.findobj(Text)
+    families = viz.font_families("".join(label.get_text() for label in labels))
+    for label in labels:
+        label.set_fontfamily(families)
     with explained(path):
         figure.savefig(path)
     print(f"Wrote {path}")

@@ -57,6 +57,13 @@ def is_drawn(path):
     return imread(path)[..., :3].std() > 0.05
 
 
+@pytest.mark.filterwarnings("error")  # a missing glyph warns
+def test_labels_find_a_font_that_has_their_characters(tmp_path):
+    # DejaVu Sans has no script g, and the STIX fonts that also come with matplotlib do.
+    speaker.plot(np.arange(2), np.arange(2), ["ℊ", "$x^$"], tmp_path / "classes.png")
+    assert is_drawn(tmp_path / "classes.png")
+
+
 def test_the_demo_checks_learns_samples_and_draws(tmp_path, capsys):
     path = samples.text(tmp_path)[0]
     char_model.main(["--text", str(path), "--out", str(tmp_path / "new")])

@@ -10,6 +10,7 @@ from unicodedata import east_asian_width
 import numpy as np
 
 from tinygrad_seq.check.recording import Recording
+from tinygrad_seq.viz.fonts import font_families
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -184,22 +185,7 @@ def _colours(values: np.ndarray) -> dict[str, Any]:
 
 def _as_text(text: str) -> dict[str, Any]:
     """Properties that show `text` as it is: not as mathematics, and in fonts that have it."""
-    from matplotlib import font_manager, rcParams
-
-    families = list(rcParams["font.family"])
-    current = font_manager.get_font(font_manager.findfont(font_manager.FontProperties()))
-    missing = {ord(character) for character in text} - current.get_charmap().keys()
-    upright = [font for font in font_manager.fontManager.ttflist if font.style == "normal"]
-    for font in sorted(upright, key=lambda f: (f.weight != 400, "Sans" not in f.name, f.name)):
-        if not missing:
-            break
-        # matplotlib's font of last resort claims every character, and draws boxes.
-        if font.name not in families and not font.name.startswith("Last Resort"):
-            covered = missing & font_manager.get_font(font.fname).get_charmap().keys()
-            if covered:
-                families.append(font.name)
-                missing -= covered
-    return {"fontfamily": families, "parse_math": False, "usetex": False}
+    return {"fontfamily": font_families(text), "parse_math": False, "usetex": False}
 
 
 def _would_collide(labels: list[str], panel: Any) -> bool:
