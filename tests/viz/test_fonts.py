@@ -7,6 +7,7 @@ import warnings
 import pytest
 from fontTools.fontBuilder import FontBuilder
 from fontTools.pens.ttGlyphPen import TTGlyphPen
+from fontTools.ttLib import TTCollection, TTFont
 from matplotlib import font_manager, rcParams
 from matplotlib.figure import Figure
 
@@ -68,3 +69,18 @@ def test_a_font_removed_since_the_list_was_made_is_passed_over(system_fonts):
     listed.append(dataclasses.replace(listed[0], weight=400, **gone))
     write_font(system_fonts / "late.ttf", "Late")
     assert viz.font_families(RARE) == [*rcParams["font.family"], "Late"]
+
+
+def test_of_a_collection_the_first_face_is_used(system_fonts):
+    collection = TTCollection()
+    for family in ("Main", "Another"):
+        write_font(saved := io.BytesIO(), family)
+        collection.fonts.append(TTFont(saved))
+    collection.save(system_fonts / "both.ttc")
+    assert viz.font_families(RARE) == [*rcParams["font.family"], "Main"]
+
+
+def test_a_line_break_starts_no_search(system_fonts):
+    write_font(system_fonts / "late.ttf", "Late")
+    assert viz.font_families("two\nlines") == rcParams["font.family"]
+    assert "Late" not in font_manager.get_font_names()

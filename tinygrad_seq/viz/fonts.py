@@ -20,7 +20,7 @@ def font_families(text: str) -> list[str]:
 
     families = list(rcParams["font.family"])
     current = font_manager.get_font(font_manager.findfont(font_manager.FontProperties()))
-    missing = {ord(character) for character in text} - current.get_charmap().keys()
+    missing = set(map(ord, text.replace("\n", ""))) - current.get_charmap().keys()
     fonts = _installed_fonts()
     while missing and (font := next(fonts, None)):
         if covered := missing & font_manager.get_font(font.fname).get_charmap().keys():
@@ -50,4 +50,10 @@ def _plainest_first(fonts: Iterable[FontEntry]) -> list[FontEntry]:
         and os.path.exists(font.fname)  # the cached list outlives a font that is removed
         and not font.name.startswith("Last Resort")  # claims every character, and draws boxes
     ]
-    return sorted(usable, key=lambda font: (font.weight != 400, "Sans" not in font.name, font.name))
+    return sorted(usable, key=_preference)
+
+
+def _preference(font: FontEntry) -> tuple[bool, bool, int, str]:
+    # Of a file with several faces, we check the first. matplotlib lists the others from 3.11 on.
+    face = getattr(font, "index", 0)
+    return font.weight != 400, "Sans" not in font.name, face, font.name
